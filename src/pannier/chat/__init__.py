@@ -1,0 +1,1 @@
+"""Turning conversations into prompts, and replies into content, thinking and tool calls."""

@@ -1,0 +1,46 @@
+"""Failures a user can meet. Each carries its HTTP status and a message naming cause and remedy."""
+
+from pannier.core.plan import Plan
+
+
+class PannierError(Exception):
+    """A failure to show as one line, never as a traceback."""
+
+    status = 500
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        if status is not None:
+            self.status = status
+
+
+class BadRequestError(PannierError):
+    status = 400
+
+
+class NotFoundError(PannierError):
+    status = 404
+
+
+class TooLargeError(PannierError):
+    status = 413
+
+
+class BusyError(PannierError):
+    status = 503
+
+
+class AllocationError(PannierError):
+    """A device or the host would not give a worker memory that the plan counted on."""
+
+    status = 507
+
+
+class RefusalError(PannierError):
+    """A load that cannot fit, refused before anything is allocated or evicted."""
+
+    status = 507
+
+    def __init__(self, message: str, plan: Plan) -> None:
+        super().__init__(message)
+        self.plan = plan

@@ -1,0 +1,112 @@
+"""The plan and the server's state, as they go on the wire. All sizes are bytes."""
+
+from typing import Any, Literal
+
+import msgspec
+
+HOST = "host"
+
+
+class DevicePlan(msgspec.Struct, frozen=True):
+    name: str
+    layers: int
+    weights: int
+    kv: int
+    compute: int
+    overhead: int
+    cache: int
+    total: int
+    available: int
+
+
+class Suggestion(msgspec.Struct, frozen=True):
+    options: dict[str, Any]
+    total: int
+    text: str
+
+
+class Plan(msgspec.Struct, frozen=True):
+    model: str
+    fits: bool
+    total: int
+    context_length: int
+    num_parallel: int
+    evicts: tuple[str, ...]
+    devices: tuple[DevicePlan, ...]
+    suggestions: tuple[Suggestion, ...] = ()
+    notes: tuple[str, ...] = ()
+    # The largest `num_ctx` that fits with as many layers on devices; 0 when none does.
+    max_context_length: int = 0
+    # What the first image adds. It is not part of `total`.
+    projector: int = 0
+
+
+class ImaginedMachine(msgspec.Struct, frozen=True):
+    """Free bytes of a machine to plan for in place of this one. Unset RAM is this machine's."""
+
+    devices: tuple[int, ...] = ()
+    ram: int | None = None
+
+
+class LoadedModel(msgspec.Struct, frozen=True):
+    """One worker. The sizes are measured, except `planned` and `devices`."""
+
+    name: str
+    digest: str
+    details: dict[str, Any]
+    size: int
+    size_vram: int
+    size_host: int
+    planned: int
+    devices: tuple[DevicePlan, ...]
+    # Measured bytes by device name, the host included.
+    measured: dict[str, int]
+    context_length: int
+    num_parallel: int
+    # Unix time; infinity is never.
+    expires_at: float
+    pid: int
+    requests: int
+
+
+class DeviceState(msgspec.Struct, frozen=True):
+    name: str
+    description: str
+    # What models may use in all, after reserves and other programs.
+    capacity: int
+    planned: int
+    measured: int
+
+
+class Incident(msgspec.Struct, frozen=True):
+    """One line of the log."""
+
+    time: float
+    kind: Literal["load", "eviction", "unload", "refusal", "death", "recycle", "warning"]
+    model: str
+    text: str
+
+
+class Limit(msgspec.Struct, frozen=True):
+    """One bound on host memory (bytes) or on threads, and where it was read."""
+
+    source: str
+    value: int
+    binds: bool = False
+    detail: str = ""
+
+
+class MachineReport(msgspec.Struct, frozen=True):
+    engine: str
+    devices: tuple[DeviceState, ...]
+    memory_limits: tuple[Limit, ...]
+    cpu_limits: tuple[Limit, ...]
+    warnings: tuple[str, ...]
+
+
+class Overview(msgspec.Struct, frozen=True):
+    devices: tuple[DeviceState, ...]
+    models: tuple[LoadedModel, ...]
+    queued: int
+    output_tokens: int
+    incidents: tuple[Incident, ...]

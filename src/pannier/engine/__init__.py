@@ -1,0 +1,1 @@
+"""The batching loop, behind a narrow backend protocol."""

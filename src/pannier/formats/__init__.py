@@ -1,0 +1,1 @@
+"""Model files: GGUF headers, Ollama's GGUF dialects and safetensors conversion."""

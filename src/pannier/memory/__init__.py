@@ -1,0 +1,1 @@
+"""What the machine has, and the pure planner that decides what fits where."""

@@ -1,0 +1,1 @@
+"""Every call into llama.cpp. Only worker processes import this package."""

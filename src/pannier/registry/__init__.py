@@ -1,0 +1,1 @@
+"""Moving models: Ollama's registry protocol and Hugging Face."""

@@ -1,0 +1,1 @@
+"""Who is loaded, who waits and who is evicted; supervising workers."""

@@ -1,0 +1,1 @@
+"""Ollama's model store: names, blobs, manifests, Modelfiles and creating models."""

@@ -1,0 +1,1 @@
+"""The process that holds one model, joining the engine to the native library."""
