@@ -1,0 +1,14 @@
+"""The `pannier` command: an HTTP client of the server."""
+
+import sys
+from typing import NoReturn
+
+
+def main() -> NoReturn:
+    # Imported here so that a Ctrl-C during the imports is as quiet as a later one.
+    try:
+        from pannier.cli.app import execute
+
+        sys.exit(execute(sys.argv[1:]))
+    except KeyboardInterrupt:
+        sys.exit(130)
