@@ -1,0 +1,102 @@
+"""Stored models as /api/tags and /api/show give them."""
+
+import json
+import math
+from datetime import UTC, datetime
+from typing import Any
+
+from pannier.core.files import Blob
+from pannier.formats.gguf import Header
+from pannier.service import model
+from pannier.store.blobs import Blobs
+from pannier.store.contents import Contents, read_config
+from pannier.store.export import format_parameters, write_modelfile
+from pannier.store.manifest import Config
+from pannier.store.manifests import DamagedError, Entry
+from pannier.store.messages import encode_messages
+from pannier.store.store import Store
+
+_CAPABILITY_ORDER = ("completion", "embedding", "rerank", "vision", "tools", "insert", "thinking")
+# Ollama leaves out longer arrays unless asked to be verbose.
+_LONG_ARRAY = 1024
+
+
+def list_models(store: Store) -> list[dict[str, Any]]:
+    """Newest first. A model with damaged blobs is listed, so that it can be seen and removed."""
+    entries, _ = store.manifests.scan()
+    entries.sort(key=lambda entry: entry.stat.st_mtime_ns, reverse=True)
+    return [_listing(store.blobs, entry) for entry in entries if not entry.name.flaw]
+
+
+def show_model(blobs: Blobs, contents: Contents, verbose: bool) -> dict[str, Any]:
+    entry, config = contents.entry, contents.config
+    files = model.model_files(blobs, entry)
+
+    def header(blob: Blob) -> Header:
+        return model.stored_header(entry, blob, arrays=verbose)
+
+    shards = [header(blob) for blob in files.weights]
+    template = model.template_source(contents, shards[0])
+    able = model.capabilities(config, files, shards[0], template)
+    known = [name for name in _CAPABILITY_ORDER if name in able]
+    optional = {
+        "license": "\n".join(contents.licenses),
+        "parameters": format_parameters(contents.parameters),
+        "system": contents.system,
+        "renderer": config.renderer,
+        "parser": config.parser,
+        "requires": config.requires,
+        "messages": json.loads(encode_messages(contents.messages)),
+        "projector_info": files.projector and _information([header(files.projector)], verbose),
+    }
+    return {name: value for name, value in optional.items() if value} | {
+        "modelfile": write_modelfile(blobs, contents),
+        "template": template.go or template.jinja or "{{ .Prompt }}",
+        "details": model.details(entry, config),
+        "model_info": _information(shards, verbose),
+        "tensors": [
+            {"name": tensor.name, "type": tensor.type_name, "shape": list(tensor.shape)}
+            for shard in shards
+            for tensor in shard.tensors
+        ],
+        "capabilities": known + sorted(able.difference(known)),
+        "modified_at": _modified(entry),
+    }
+
+
+def _listing(blobs: Blobs, entry: Entry) -> dict[str, Any]:
+    try:
+        config = read_config(blobs, entry)
+    except DamagedError:
+        config = Config()
+    remote = {"remote_model": config.remote_model, "remote_host": config.remote_host}
+    return {
+        "name": str(entry.name),
+        "model": str(entry.name),
+        **(remote if config.remote_host else {}),
+        "modified_at": _modified(entry),
+        "size": sum(layer.size for layer in entry.manifest.blobs),
+        "digest": model.manifest_digest(entry),
+        "details": model.details(entry, config),
+    }
+
+
+def _modified(entry: Entry) -> str:
+    return datetime.fromtimestamp(entry.stat.st_mtime, UTC).astimezone().isoformat()
+
+
+def _information(shards: list[Header], verbose: bool) -> dict[str, Any]:
+    metadata = {key: _plain(value, verbose) for key, value in shards[0].metadata.items()}
+    metadata["general.parameter_count"] = sum(shard.parameter_count for shard in shards)
+    if not verbose:
+        metadata.pop("tokenizer.chat_template", None)
+    return dict(sorted(metadata.items()))
+
+
+def _plain(value: object, verbose: bool) -> object:
+    """What JSON can hold of a metadata value."""
+    if isinstance(value, list | tuple) and (verbose or len(value) <= _LONG_ARRAY):
+        return [_plain(item, verbose) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value if isinstance(value, str | int | float) else None

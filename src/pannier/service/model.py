@@ -1,0 +1,140 @@
+"""A stored model, read into what a request needs of it."""
+
+import functools
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pannier import chat
+from pannier.core.conversation import Message
+from pannier.core.errors import BadRequestError
+from pannier.core.files import Blob, ModelFiles
+from pannier.core.options import Options, parse_options
+from pannier.formats.dialects import has_vision
+from pannier.formats.gguf import Header, read_header
+from pannier.store.blobs import Blobs
+from pannier.store.contents import Contents
+from pannier.store.manifest import Config, Kind, Layer, digest_of
+from pannier.store.manifests import DamagedError, Entry
+
+# llama_pooling_type
+_POOLING_RANK = 4
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    digest: str
+    files: ModelFiles
+    details: dict[str, Any]
+    capabilities: frozenset[str]
+    template: chat.TemplateSource
+    system: str
+    messages: tuple[Message, ...]
+    options: Options
+
+
+def load_model(blobs: Blobs, contents: Contents) -> Model:
+    entry = contents.entry
+    files = model_files(blobs, entry)
+    header = stored_header(entry, files.weights[0])
+    template = template_source(contents, header)
+    try:
+        options, _ = parse_options(contents.parameters)
+    except BadRequestError as error:
+        raise BadRequestError(
+            f"model '{entry.name}' stores a bad parameter: {error}; create it again with a good one"
+        ) from None
+    return Model(
+        name=str(entry.name),
+        digest=manifest_digest(entry),
+        files=files,
+        details=details(entry, contents.config),
+        capabilities=capabilities(contents.config, files, header, template),
+        template=template,
+        system=contents.system,
+        messages=contents.messages,
+        options=options,
+    )
+
+
+def model_files(blobs: Blobs, entry: Entry) -> ModelFiles:
+    if not entry.manifest.of(Kind.MODEL):
+        raise BadRequestError(
+            f"model '{entry.name}' has no GGUF weights, and Pannier runs no other kind; "
+            "choose a tag that is not an MLX or image model"
+        )
+    return files_in(blobs, entry.manifest.blobs)
+
+
+def files_in(blobs: Blobs, layers: list[Layer]) -> ModelFiles:
+    def of(kind: Kind) -> tuple[Blob, ...]:
+        wanted = (layer for layer in layers if layer.kind == kind)
+        return tuple(Blob(one.digest, str(blobs.path(one.digest)), one.size) for one in wanted)
+
+    return ModelFiles(of(Kind.MODEL), of(Kind.ADAPTER), next(iter(of(Kind.PROJECTOR)), None))
+
+
+def stored_header(entry: Entry, blob: Blob, *, arrays: bool = False) -> Header:
+    path = Path(blob.path)
+    try:
+        return read_header(path, arrays=True) if arrays else _header(path, path.stat())
+    except (BadRequestError, OSError) as error:
+        raise DamagedError(entry.name, error) from None
+
+
+@functools.lru_cache(maxsize=4)
+def _header(path: Path, _version: os.stat_result) -> Header:
+    return read_header(path)
+
+
+def template_source(contents: Contents, header: Header) -> chat.TemplateSource:
+    jinja, bos, eos = embedded_template(header)
+    config = contents.config
+    return chat.TemplateSource(
+        go=contents.template,
+        jinja=jinja,
+        renderer=config.renderer,
+        parser=config.parser,
+        architecture=header.architecture,
+        bos=bos,
+        eos=eos,
+    )
+
+
+def embedded_template(header: Header) -> tuple[str, str, str]:
+    """A GGUF's Jinja template, and the BOS and EOS texts that it may use."""
+
+    def text(token: str) -> str:
+        number = header.metadata.get(f"tokenizer.ggml.{token}_token_id")
+        return (header.token_text(number) or "") if isinstance(number, int) else ""
+
+    jinja = header.metadata.get("tokenizer.chat_template")
+    return jinja if isinstance(jinja, str) else "", text("bos"), text("eos")
+
+
+def capabilities(
+    config: Config, files: ModelFiles, header: Header, template: chat.TemplateSource
+) -> frozenset[str]:
+    pooling = header.get("pooling_type")
+    if pooling is not None:
+        return frozenset({"rerank" if pooling == _POOLING_RANK else "embedding"})
+    vision = ["vision"] if files.projector or has_vision(header) else []
+    declared = config.capabilities or ()
+    return frozenset({"completion", *vision, *declared, *chat.capabilities(template)})
+
+
+def details(entry: Entry, config: Config) -> dict[str, Any]:
+    return {
+        "parent_model": next((layer.parent for layer in entry.manifest.of(Kind.MODEL)), ""),
+        "format": config.model_format,
+        "family": config.model_family,
+        "families": config.model_families,
+        "parameter_size": config.model_type,
+        "quantization_level": config.file_type,
+    }
+
+
+def manifest_digest(entry: Entry) -> str:
+    return digest_of(entry.raw).removeprefix("sha256:")

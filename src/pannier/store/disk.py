@@ -1,0 +1,126 @@
+"""Careful file work: atomic, off the event loop, and failing with a remedy."""
+
+import asyncio
+import contextlib
+import errno
+import hashlib
+import os
+import secrets
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import ParamSpec, TypeVar
+
+from pannier.core.errors import PannierError
+from pannier.core.sizes import MIB, format_size
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_MAKE_ROOM = "free some space, remove a model with `pannier rm`, or set OLLAMA_MODELS to a larger disk"
+
+
+async def in_thread(work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    """Like `asyncio.to_thread`, but a cancelled caller waits, so clean-up never races the work."""
+    running = asyncio.ensure_future(asyncio.to_thread(work, *args, **kwargs))
+    try:
+        return await asyncio.shield(running)
+    except asyncio.CancelledError:
+        await asyncio.gather(running, return_exceptions=True)
+        raise
+
+
+async def hash_file(path: Path) -> str:
+    """The file's digest, taken in steps short enough that a cancellation is prompt."""
+    hasher, buffer = hashlib.sha256(), memoryview(bytearray(MIB))
+    with await in_thread(path.open, "rb") as file:
+
+        def step() -> bool:
+            for _ in range(64):
+                if not (count := file.readinto(buffer)):
+                    return False
+                hasher.update(buffer[:count])
+            return True
+
+        while await in_thread(step):
+            pass
+    return "sha256:" + hasher.hexdigest()
+
+
+def write_atomically(path: Path, data: bytes, staging: Path) -> None:
+    """`staging` is a folder on the same file system in which readers ignore a stray file."""
+    with _staged(path, staging) as temporary:
+        temporary.write_bytes(data)
+
+
+def move_atomically(source: Path, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        _publish(source, path)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        with _staged(path, path.parent) as temporary:
+            shutil.copyfile(source, temporary)
+        source.unlink()
+
+
+def size_of(path: Path) -> int | None:
+    try:
+        return path.stat().st_size
+    except OSError:
+        return None
+
+
+def nearest_folder(path: Path) -> Path:
+    """`path`, or the folder above it that exists."""
+    return next(folder for folder in (path, *path.parents) if os.access(folder, os.F_OK))
+
+
+def require_space(folder: Path, needed: int, purpose: str) -> None:
+    free = shutil.disk_usage(nearest_folder(folder)).free
+    if needed > free:
+        raise PannierError(
+            f"not enough disk space to {purpose}: it needs {format_size(needed)} and {folder} "
+            f"has {format_size(free)} free; {_MAKE_ROOM}",
+            507,
+        )
+
+
+@contextlib.contextmanager
+def explained(store: Path) -> Iterator[None]:
+    """Turn what the file system raises into what its user should do."""
+    try:
+        yield
+    except OSError as error:
+        cause = error.strerror or str(error)
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            message = f"the disk holding {store} is full ({cause}); {_MAKE_ROOM}"
+            raise PannierError(message, 507) from error
+        if error.errno in (errno.EROFS, errno.EACCES, errno.EPERM):
+            raise PannierError(
+                f"the store at {store} is read-only to this user ({cause}); fix its permissions, "
+                "or set OLLAMA_MODELS to a folder that you can write",
+                403,
+            ) from error
+        raise PannierError(f"cannot use {error.filename or store}: {cause}") from error
+
+
+@contextlib.contextmanager
+def _staged(path: Path, staging: Path) -> Iterator[Path]:
+    staging.mkdir(parents=True, exist_ok=True)
+    temporary = staging / f".pannier-{secrets.token_hex(8)}"
+    try:
+        yield temporary
+        path.parent.mkdir(parents=True, exist_ok=True)
+        _publish(temporary, path)
+    finally:
+        with contextlib.suppress(OSError):
+            temporary.unlink()
+
+
+def _publish(source: Path, path: Path) -> None:
+    # Without the sync, a power cut can leave the new name on an empty file.
+    with source.open("rb+") as file:
+        os.fsync(file.fileno())
+    source.replace(path)
