@@ -11,5 +11,6 @@ BATCH_INPUTS = 16_384
 CHOICES = 16
 TOP_LOGPROBS = 20
 STOP_STRINGS = 256
+IMAGINED_DEVICES = 16
 # Chunks held for a client that has stopped reading, after its socket buffers are full.
 UNREAD_CHUNKS = 2048

@@ -1,0 +1,78 @@
+"""The route table."""
+
+from starlette.routing import Route, Router
+from starlette.types import ASGIApp
+
+from pannier.api import dashboard, extras
+from pannier.api.anthropic import messages
+from pannier.api.endpoint import Call, Endpoint, Handler, Reply
+from pannier.api.guards import Guards
+from pannier.api.ollama import embed, models, status, text
+from pannier.api.openai import chat, completions, embeddings, listing, responses
+from pannier.core.errors import PannierError
+from pannier.service.service import Service
+
+
+def _unsupported(reason: str) -> Handler:
+    async def refuse(call: Call) -> Reply:
+        raise PannierError(f"{call.request.scope['path']} is not supported: {reason}", 501)
+
+    return refuse
+
+
+_cloud = _unsupported("Pannier runs models locally and has no ollama.com account or cloud")
+_media = _unsupported("Pannier serves text and vision models, not audio or image generation")
+
+ROUTES: tuple[tuple[str, str, Handler], ...] = (
+    ("GET", "/", status.alive),
+    ("POST", "/api/chat", text.chat),
+    ("POST", "/api/generate", text.generate),
+    ("POST", "/api/embed", embed.embed),
+    ("POST", "/api/embeddings", embed.embed_one),
+    ("GET", "/api/version", status.version),
+    ("GET", "/api/status", status.cloud),
+    ("GET", "/api/ps", status.loaded),
+    ("GET", "/api/tags", models.tags),
+    ("POST", "/api/show", models.show),
+    ("POST", "/api/create", models.create),
+    ("POST", "/api/copy", models.copy),
+    ("POST", "/api/pull", models.pull),
+    ("POST", "/api/push", models.push),
+    ("DELETE", "/api/delete", models.delete),
+    ("HEAD", "/api/blobs/{digest}", models.has_blob),
+    ("POST", "/api/blobs/{digest}", models.put_blob),
+    ("POST", "/v1/chat/completions", chat.create),
+    ("POST", "/v1/completions", completions.create),
+    ("POST", "/v1/responses", responses.create),
+    ("POST", "/v1/embeddings", embeddings.create),
+    ("GET", "/v1/models", listing.every_model),
+    ("GET", "/v1/models/{model:path}", listing.one_model),
+    ("POST", "/v1/messages", messages.create),
+    ("POST", "/v1/messages/count_tokens", messages.count_tokens),
+    ("POST", "/api/plan", extras.plan),
+    ("POST", "/api/tokenize", extras.tokenize),
+    ("POST", "/api/detokenize", extras.detokenize),
+    ("POST", "/api/rerank", extras.rerank),
+    ("POST", "/v1/rerank", extras.rerank),
+    ("GET", "/metrics", dashboard.metrics),
+    ("GET", "/ui", dashboard.page),
+    ("GET", "/ui/state", dashboard.state),
+    ("GET", "/ui/doctor", dashboard.doctor),
+    ("POST", "/api/me", _cloud),
+    ("POST", "/api/signout", _cloud),
+    ("DELETE", "/api/user/keys/{key}", _cloud),
+    ("POST", "/api/experimental/web_search", _cloud),
+    ("POST", "/api/experimental/web_fetch", _cloud),
+    ("GET", "/api/experimental/model-recommendations", _cloud),
+    ("POST", "/v1/audio/transcriptions", _media),
+    ("POST", "/v1/images/generations", _media),
+    ("POST", "/v1/images/edits", _media),
+)
+
+
+def create_app(service: Service) -> ASGIApp:
+    routes = [
+        Route(path, Endpoint(service, handler, handler is models.put_blob), methods=[method])
+        for method, path, handler in ROUTES
+    ]
+    return Guards(Router(routes), service.settings)

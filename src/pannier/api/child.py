@@ -1,0 +1,42 @@
+"""The process behind `pannier.serve()`.
+
+It writes one line of JSON, with its URL or why it could not start, and serves until its standard
+input has something to read or closes. So it cannot outlive the program that started it.
+"""
+
+import json
+import os
+import sys
+import threading
+
+from pannier.api.server import Server
+from pannier.core.errors import PannierError
+from pannier.core.settings import Settings
+from pannier.service.logs import configure_logging
+
+
+def main() -> None:
+    # Keep the pipe to ourselves: workers and libraries print to standard error instead.
+    pipe = os.fdopen(os.dup(sys.stdout.fileno()), "w")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+
+    def announce(**message: str) -> None:
+        print(json.dumps(message), file=pipe, flush=True)
+
+    try:
+        settings = Settings.read()
+        configure_logging(settings, console=False)
+        server = Server(settings, lambda url: announce(url=url))
+        threading.Thread(target=_stop_with_parent, args=(server,), daemon=True).start()
+        server.run_until_stopped()
+    except PannierError as error:
+        announce(error=str(error))
+
+
+def _stop_with_parent(server: Server) -> None:
+    os.read(sys.stdin.fileno(), 1)
+    server.stop_now()
+
+
+if __name__ == "__main__":
+    main()

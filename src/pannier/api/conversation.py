@@ -1,0 +1,108 @@
+"""Building a `Chat` from the messages and tools of any of the APIs."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal
+
+import msgspec
+
+from pannier.api.decoding import parse_json
+from pannier.api.fields import check_image_count, checked_schema
+from pannier.core.conversation import Message, Tool, ToolChoice
+from pannier.core.errors import BadRequestError
+from pannier.core.requests import Chat
+
+# A part of a message's content: text, or an image file.
+Part = str | bytes
+ToolMode = Literal["auto", "none", "required"]
+
+
+class Function(msgspec.Struct):
+    name: str = ""
+    description: str = ""
+    parameters: dict[str, Any] = {}
+    strict: bool = False
+
+
+class WireTool(Function):
+    """A tool, or a choice of one. The chat APIs nest it under `function`; Responses does not."""
+
+    type: str = "function"
+    function: Function | None = None
+
+    @property
+    def definition(self) -> Function:
+        return self.function or self
+
+    @property
+    def is_function(self) -> bool:
+        return self.type in ("function", "")
+
+
+def message_of(role: str, parts: Sequence[Part], **more: Any) -> Message:
+    """`[img]` keeps an image in its place among the text."""
+    content = "\n\n".join(part if isinstance(part, str) else "[img]" for part in parts)
+    images = tuple(part for part in parts if isinstance(part, bytes))
+    return Message("system" if role == "developer" else role, content, images=images, **more)
+
+
+def arguments_of(arguments: str | dict[str, Any]) -> dict[str, Any]:
+    if isinstance(arguments, dict):
+        return arguments
+    parsed = parse_json(arguments.encode() or b"{}", "a tool call's `arguments`")
+    if not isinstance(parsed, dict):
+        raise BadRequestError("a tool call's `arguments` must hold a JSON object")
+    return parsed
+
+
+def chat_of(
+    messages: Sequence[Message], tools: Sequence[WireTool], choice: ToolMode | WireTool
+) -> Chat:
+    if not messages:
+        raise BadRequestError("the conversation is empty; send at least one message")
+    check_image_count(sum(len(message.images) for message in messages))
+    offered = () if choice == "none" else tuple(_tool(tool) for tool in tools if tool.is_function)
+    return Chat(tuple(_with_tool_names(messages)), offered, _tool_choice(choice, offered))
+
+
+def unhonoured_tools(
+    tools: Sequence[WireTool], choice: ToolMode | WireTool, *, parallel: bool = True
+) -> tuple[str, ...]:
+    if choice == "none":
+        return ()
+    names = [f"tools of type {tool.type}" for tool in tools if not tool.is_function]
+    # Only a forced call is held to its schema by a grammar.
+    if choice == "auto" and any(tool.definition.strict for tool in tools):
+        names.append("strict (on a tool that is not forced by tool_choice)")
+    if tools and not parallel:
+        names.append("the limit of one tool call")
+    return tuple(dict.fromkeys(names))
+
+
+def _tool(tool: WireTool) -> Tool:
+    function = tool.definition
+    if not function.name:
+        raise BadRequestError("every tool needs a name")
+    return Tool(function.name, function.description, checked_schema(function.parameters))
+
+
+def _tool_choice(choice: ToolMode | WireTool, tools: Sequence[Tool]) -> ToolChoice | None:
+    if isinstance(choice, str):
+        if choice == "required" and not tools:
+            raise BadRequestError("tool_choice requires a call, but the request offers no tools")
+        return ToolChoice() if choice == "required" else None
+    if not choice.is_function:
+        raise BadRequestError(f"tool_choice of type {choice.type!r} is not supported; name a tool")
+    name = choice.definition.name
+    if all(tool.name != name for tool in tools):
+        raise BadRequestError(f"tool_choice names {name!r}, which is not among the tools offered")
+    return ToolChoice(name)
+
+
+def _with_tool_names(messages: Iterable[Message]) -> Iterable[Message]:
+    """Templates want a result's tool name, where the hosted APIs give only its call's id."""
+    names: dict[str, str] = {}
+    for message in messages:
+        names.update((call.id, call.name) for call in message.tool_calls if call.id)
+        if not message.tool_name and message.tool_call_id in names:
+            message = msgspec.structs.replace(message, tool_name=names[message.tool_call_id])
+        yield message

@@ -1,0 +1,120 @@
+"""/v1/chat/completions."""
+
+from collections import Counter
+from typing import Any
+
+import msgspec
+
+from pannier.api.answers import logprob_entries
+from pannier.api.conversation import (
+    ToolMode,
+    WireTool,
+    arguments_of,
+    chat_of,
+    message_of,
+    unhonoured_tools,
+)
+from pannier.api.endpoint import Call, Reply
+from pannier.api.fields import TopLogprobs, think_for
+from pannier.api.openai.choices import answer
+from pannier.api.openai.requests import ChoicesBody, Content, Reasoning, parts_of
+from pannier.api.replies import Json
+from pannier.core.conversation import Message, ToolCall
+from pannier.core.events import Delta, Done
+from pannier.core.requests import TextRequest
+
+
+class CalledFunction(msgspec.Struct):
+    name: str = ""
+    arguments: str | dict[str, Any] = ""
+
+
+class WireCall(msgspec.Struct):
+    function: CalledFunction
+    id: str = ""
+
+    def decoded(self) -> ToolCall:
+        return ToolCall(self.function.name, arguments_of(self.function.arguments), self.id)
+
+
+class WireMessage(msgspec.Struct):
+    role: str
+    content: Content = ""
+    reasoning: str = ""
+    reasoning_content: str = ""
+    tool_calls: list[WireCall] = []
+    tool_call_id: str = ""
+    name: str = ""
+
+    def decoded(self) -> Message:
+        role = self.role.lower()
+        return message_of(
+            role,
+            parts_of(self.content),
+            thinking=self.reasoning or self.reasoning_content,
+            tool_calls=tuple(call.decoded() for call in self.tool_calls),
+            tool_name=self.name if role == "tool" else "",
+            tool_call_id=self.tool_call_id,
+        )
+
+
+class ChatBody(ChoicesBody):
+    messages: list[WireMessage] = []
+    tools: list[WireTool] = []
+    tool_choice: ToolMode | WireTool = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: str = ""
+    reasoning: Reasoning = msgspec.field(default_factory=Reasoning)
+    logprobs: bool = False
+    top_logprobs: TopLogprobs = 0
+
+    def requests(self) -> list[TextRequest]:
+        tools, choice = self.tools, self.tool_choice
+        ignored = unhonoured_tools(tools, choice, parallel=self.parallel_tool_calls)
+        return self.copies(
+            input=chat_of([message.decoded() for message in self.messages], tools, choice),
+            think=think_for(self.reasoning.effort or self.reasoning_effort),
+            top_logprobs=self.top_logprobs if self.logprobs else None,
+            ignored=self.unhonoured() + ignored,
+        )
+
+
+async def create(call: Call) -> Reply:
+    body = call.decode(ChatBody)
+    return await answer(call, body, body.requests(), _ChatChoices())
+
+
+class _ChatChoices:
+    id_prefix = "chatcmpl-"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def __init__(self) -> None:
+        self._calls: Counter[int] = Counter()
+
+    def part(self, index: int, delta: Delta, done: Done | None = None) -> Json:
+        return self._choice("delta", index, delta, done)
+
+    def whole(self, index: int, delta: Delta, done: Done) -> Json:
+        return self._choice("message", index, delta, done)
+
+    def _choice(self, key: str, index: int, delta: Delta, done: Done | None) -> Json:
+        message: Json = {"role": "assistant", "content": delta.content}
+        if delta.thinking:
+            message["reasoning"] = delta.thinking
+        if delta.tool_calls:
+            numbered = enumerate(delta.tool_calls, self._calls[index])
+            message["tool_calls"] = [_written_call(*entry) for entry in numbered]
+            self._calls[index] += len(delta.tool_calls)
+        choice = {"index": index, key: message, "finish_reason": done and self._reason(index, done)}
+        if delta.logprobs:
+            choice["logprobs"] = {"content": logprob_entries(delta.logprobs)}
+        return choice
+
+    def _reason(self, index: int, done: Done) -> str:
+        return "tool_calls" if self._calls[index] else done.reason
+
+
+def _written_call(number: int, call: ToolCall) -> Json:
+    function = {"name": call.name, "arguments": msgspec.json.encode(call.arguments).decode()}
+    return {"id": call.id, "index": number, "type": "function", "function": function}
