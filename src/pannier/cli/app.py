@@ -4,6 +4,7 @@ import importlib
 import io
 import sys
 from collections.abc import Iterable
+from typing import Annotated
 
 import typer
 
@@ -14,11 +15,27 @@ from pannier.core.errors import PannierError
 # Each command's module in `commands`, and its function there.
 COMMANDS = {
     "serve": "serve.serve",
+    "run": "run.run",
+    "plan": "plan.plan",
+    "list": "listing.stored",
+    "ps": "listing.loaded",
+    "show": "show.show",
+    "pull": "transfer.pull",
+    "push": "transfer.push",
+    "create": "create.create",
+    "cp": "manage.copy",
+    "rm": "manage.remove",
+    "stop": "manage.stop",
     "node": "node.node",
+    "logs": "logs.logs",
+    "doctor": "doctor.doctor",
+    "help": "about.explain",
 }
-HIDDEN = {
-    "start": "serve.serve",
-}
+HIDDEN = {"start": "serve.serve", "ls": "listing.stored"} | dict.fromkeys(
+    ("signin", "signout", "login", "logout", "launch"), "about.refuse"
+)
+# Go's flags may leave out their value, and Typer's may not.
+_VALUE_OPTIONAL = ("--think", "--truncate")
 
 
 def execute(arguments: list[str]) -> int:
@@ -42,11 +59,17 @@ def execute(arguments: list[str]) -> int:
 
 
 def _dispatch(arguments: list[str]) -> int:
-    every = COMMANDS | HIDDEN
     # Importing only the command that runs is what keeps `pannier list` quick.
-    names = arguments[:1] if arguments and arguments[0] in every else every
-    command = typer.main.get_command(_application(names))
-    return command.main(arguments, "pannier", standalone_mode=False) or ExitCode.OK
+    every = COMMANDS | HIDDEN
+    named = bool(arguments) and arguments[0] in every and arguments[0] != "help"
+    command = typer.main.get_command(_application(arguments[:1] if named else every))
+    return command.main(_spelled_out(arguments), "pannier", standalone_mode=False) or ExitCode.OK
+
+
+def _spelled_out(arguments: list[str]) -> list[str]:
+    end = arguments.index("--") if "--" in arguments else len(arguments)
+    flags = [f"{word}=true" if word in _VALUE_OPTIONAL else word for word in arguments[:end]]
+    return flags + arguments[end:]
 
 
 def _application(names: Iterable[str]) -> typer.Typer:
@@ -62,7 +85,15 @@ def _application(names: Iterable[str]) -> typer.Typer:
     return app
 
 
-def _root(context: typer.Context) -> None:
+def _root(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", "-v", help="Show the version.")] = False,
+) -> None:
     """Run language models on your own machine, in place of Ollama."""
+    if version:
+        from pannier.cli.commands.about import report_version
+
+        report_version()
+        raise typer.Exit
     if context.invoked_subcommand is None:
         say(context.get_help())

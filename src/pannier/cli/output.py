@@ -19,12 +19,12 @@ def printable(text: str) -> str:
     return _CONTROL.sub("", text)
 
 
-def write(text: str, *, dim: bool = False) -> None:
+def write(text: str, colour: str | None = None) -> None:
     """Write text at once, and unchanged unless it goes to a terminal."""
     if sys.stdout.isatty():
         text = printable(text)
-        if dim and not os.environ.get("NO_COLOR"):
-            text = typer.style(text, dim=True)
+        if colour and not os.environ.get("NO_COLOR"):
+            text = typer.style(text, fg=colour)
     try:
         sys.stdout.write(text)
         sys.stdout.flush()

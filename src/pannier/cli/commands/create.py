@@ -1,0 +1,61 @@
+"""`pannier create`: read a Modelfile, upload the files it names, and have the server build it."""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import typer
+
+from pannier.cli.client import Client, Json
+from pannier.cli.connection import any_server
+from pannier.cli.output import warn
+from pannier.cli.progress import Report, progress
+from pannier.core.sizes import MIB
+from pannier.store.modelfile import read_modelfile
+from pannier.store.names import parse_name
+
+
+def create(
+    model: Annotated[str, typer.Argument(metavar="MODEL")],
+    file: Annotated[Path, typer.Option("--file", "-f", help="The Modelfile")] = Path("Modelfile"),
+    quantize: Annotated[
+        str | None,
+        typer.Option("--quantize", "-q", metavar="TYPE", help="Quantize to this, such as q4_K_M"),
+    ] = None,
+) -> None:
+    """Create a model from a Modelfile."""
+    parse_name(model)  # A bad name is better refused before the upload than after it.
+    modelfile = read_modelfile(file)
+    for warning in modelfile.warnings:
+        warn(warning)
+    body: Json = msgspec.to_builtins(modelfile.request)
+    body |= {"model": model, "from": body.pop("source"), "quantize": quantize}
+    with any_server() as client, progress() as report:
+        body["files"] = _upload_all(client, modelfile.files, report)
+        body["adapters"] = _upload_all(client, modelfile.adapters, report)
+        for line in client.stream("/api/create", body):
+            report(line)
+
+
+def _upload_all(client: Client, files: Mapping[str, Path], report: Report) -> dict[str, str]:
+    return {name: _upload(client, name, path, report) for name, path in files.items()}
+
+
+def _upload(client: Client, name: str, path: Path, report: Report) -> str:
+    checksum = hashlib.sha256()
+    for piece in _pieces(path, f"reading {name}", report):
+        checksum.update(piece)
+    digest = f"sha256:{checksum.hexdigest()}"
+    if not client.has_blob(digest):
+        client.put_blob(digest, _pieces(path, f"copying {name}", report))
+    return digest
+
+
+def _pieces(path: Path, status: str, report: Report) -> Iterator[bytes]:
+    total = path.stat().st_size
+    with path.open("rb") as file:
+        while piece := file.read(MIB):
+            yield piece
+            report({"status": status, "total": total, "completed": file.tell()})

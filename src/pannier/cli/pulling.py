@@ -1,0 +1,45 @@
+"""Downloading a model, after asking about one that could not run here."""
+
+import sys
+
+import msgspec
+import typer
+
+from pannier.cli.client import Client
+from pannier.cli.exits import ExitCode
+from pannier.cli.output import note, warn
+from pannier.cli.progress import show_progress, spinner
+from pannier.core.errors import PannierError
+from pannier.core.plan import Plan
+from pannier.core.sizes import format_size
+
+
+def pull_model(client: Client, model: str, *, insecure: bool, ask: bool = True) -> None:
+    # With nobody to ask, the warning in the server's own progress is all there is to give.
+    if ask and sys.stdin.isatty() and sys.stderr.isatty():
+        plan = _remote_plan(client, model, insecure)
+        if plan and not plan.fits:
+            _confirm(model, plan)
+    show_progress(client.stream("/api/pull", {"model": model, "insecure": insecure}))
+
+
+def _remote_plan(client: Client, model: str, insecure: bool) -> Plan | None:
+    try:
+        with spinner("checking that it fits"):
+            body = {"model": model, "remote": True, "insecure": insecure}
+            return msgspec.convert(client.post("/api/plan", body), Plan)
+    except PannierError:
+        # Not every source can be planned from afar, and the pull reports a real failure better.
+        return None
+
+
+def _confirm(model: str, plan: Plan) -> None:
+    available = sum(device.available for device in plan.devices)
+    warn(
+        f"{model} does not fit on this machine: it needs {format_size(plan.total)}, "
+        f"and {format_size(available)} is available"
+    )
+    for suggestion in plan.suggestions:
+        note(f"  {suggestion.text}")
+    if not typer.confirm("Download it anyway?", err=True):
+        raise typer.Exit(ExitCode.DOES_NOT_FIT)
