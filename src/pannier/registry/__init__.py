@@ -1,1 +1,1 @@
-"""Moving models: Ollama's registry protocol and Hugging Face."""
+"""Moving models to and from other machines: Ollama's registry protocol, and Hugging Face."""

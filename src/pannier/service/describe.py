@@ -17,8 +17,6 @@ from pannier.store.messages import encode_messages
 from pannier.store.store import Store
 
 _CAPABILITY_ORDER = ("completion", "embedding", "rerank", "vision", "tools", "insert", "thinking")
-# Ollama leaves out longer arrays unless asked to be verbose.
-_LONG_ARRAY = 1024
 
 
 def list_models(store: Store) -> list[dict[str, Any]]:
@@ -86,17 +84,17 @@ def _modified(entry: Entry) -> str:
 
 
 def _information(shards: list[Header], verbose: bool) -> dict[str, Any]:
-    metadata = {key: _plain(value, verbose) for key, value in shards[0].metadata.items()}
+    metadata = {key: _plain(value) for key, value in shards[0].metadata.items()}
     metadata["general.parameter_count"] = sum(shard.parameter_count for shard in shards)
     if not verbose:
         metadata.pop("tokenizer.chat_template", None)
     return dict(sorted(metadata.items()))
 
 
-def _plain(value: object, verbose: bool) -> object:
-    """What JSON can hold of a metadata value."""
-    if isinstance(value, list | tuple) and (verbose or len(value) <= _LONG_ARRAY):
-        return [_plain(item, verbose) for item in value]
+def _plain(value: object) -> object:
+    """What JSON can hold of a metadata value. A long array that was not read becomes null."""
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
     if isinstance(value, float) and not math.isfinite(value):
         return None
     return value if isinstance(value, str | int | float) else None

@@ -1,22 +1,33 @@
 """The face of the store and the registries: everything the server does with models at rest."""
 
 import builtins
+import contextlib
 import functools
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from pannier.core.create import CreateRequest
 from pannier.core.errors import NotFoundError
+from pannier.core.events import Progress
 from pannier.core.files import ModelFiles
 from pannier.core.settings import Settings
+from pannier.service.creating import create_model
 from pannier.service.describe import list_models, show_model
 from pannier.service.model import Model, load_model
+from pannier.store.change import Change
 from pannier.store.contents import Contents, read_contents
 from pannier.store.disk import explained, in_thread
 from pannier.store.health import find_damage, find_notices
+from pannier.store.manifest import parse_digest
 from pannier.store.manifests import Entry
-from pannier.store.names import parse_name, refuse_cloud
+from pannier.store.names import ModelName, parse_name, refuse_cloud
+from pannier.store.progress import Report, stream
 from pannier.store.store import Store
+from pannier.store.upload import receive_blob
+
+if TYPE_CHECKING:
+    from pannier.service.transfers import Transfers
 
 _REMEMBERED_MODELS = 128
 
@@ -29,6 +40,8 @@ class Library:
         preflight: Callable[[str, ModelFiles], Awaitable[str | None]],
     ) -> None:
         self._store = Store(settings.models, prune=not settings.noprune)
+        self._streams = settings.max_transfer_streams
+        self._quantize, self._preflight = quantize, preflight
         self._explained = functools.partial(explained, settings.models)
         self._resolved: dict[str, tuple[Entry, Model]] = {}
 
@@ -52,12 +65,75 @@ class Library:
             contents = await in_thread(self._contents, name)
             return await in_thread(show_model, self._store.blobs, contents, verbose)
 
+    async def copy(self, source: str, destination: str) -> None:
+        original, name = parse_name(source), parse_name(destination)
+        with self._explained():
+            async with Change(self._store) as change:
+                await change.commit(name, (await change.borrow(original)).raw)
+
+    async def delete(self, name: str) -> None:
+        with self._explained():
+            await in_thread(self._store.remove, parse_name(name))
+
+    def has_blob(self, digest: str) -> bool:
+        return self._store.blobs.size(digest) is not None
+
+    async def put_blob(self, digest: str, chunks: AsyncIterator[bytes]) -> bool:
+        with self._explained():
+            return await receive_blob(self._store, parse_digest(digest), chunks)
+
+    def create(self, request: CreateRequest) -> AsyncGenerator[Progress, None]:
+        async def create(report: Report) -> None:
+            async def pull(name: ModelName) -> None:
+                await (await self._transfers()).pull(name, False, report)
+
+            async with Change(self._store) as change:
+                await create_model(change, request, report, quantize=self._quantize, pull=pull)
+
+        return self._stream(create)
+
+    def pull(self, name: str, insecure: bool = False) -> AsyncGenerator[Progress, None]:
+        async def pull(report: Report) -> None:
+            await (await self._transfers()).pull(parse_name(name), insecure, report)
+
+        return self._stream(pull)
+
+    def push(self, name: str, insecure: bool = False) -> AsyncGenerator[Progress, None]:
+        async def push(report: Report) -> None:
+            await (await self._transfers()).push(parse_name(name), insecure, report)
+
+        return self._stream(push)
+
+    @contextlib.asynccontextmanager
+    async def remote_files(self, name: str, insecure: bool = False) -> AsyncIterator[ModelFiles]:
+        """For a model that is not stored: sparse files with its real headers and sizes."""
+        async with (await self._transfers()).remote_files(parse_name(name), insecure) as files:
+            yield files
+
     async def health(self, verify: bool = False) -> builtins.list[str]:
         with self._explained():
             return await find_damage(self._store, verify=verify)
 
     def notices(self) -> builtins.list[str]:
         return find_notices(self._store.root)
+
+    def _stream(
+        self, operation: Callable[[Report], Awaitable[None]]
+    ) -> AsyncGenerator[Progress, None]:
+        async def explaining(report: Report) -> None:
+            with self._explained():
+                await operation(report)
+
+        return stream(explaining)
+
+    async def _transfers(self) -> "Transfers":
+        def load() -> "Transfers":
+            # httpx and cryptography cost time and memory that most servers never need to spend.
+            from pannier.service.transfers import Transfers
+
+            return Transfers(self._store, self._streams, self._quantize, self._preflight)
+
+        return await in_thread(load)
 
     def _contents(self, text: str) -> Contents:
         name = parse_name(text)

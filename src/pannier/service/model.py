@@ -1,7 +1,5 @@
 """A stored model, read into what a request needs of it."""
 
-import functools
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +13,7 @@ from pannier.formats.dialects import has_vision
 from pannier.formats.gguf import Header, read_header
 from pannier.store.blobs import Blobs
 from pannier.store.contents import Contents
-from pannier.store.manifest import Config, Kind, Layer, digest_of
+from pannier.store.manifest import Config, Kind, digest_of
 from pannier.store.manifests import DamagedError, Entry
 
 # llama_pooling_type
@@ -65,28 +63,19 @@ def model_files(blobs: Blobs, entry: Entry) -> ModelFiles:
             f"model '{entry.name}' has no GGUF weights, and Pannier runs no other kind; "
             "choose a tag that is not an MLX or image model"
         )
-    return files_in(blobs, entry.manifest.blobs)
 
-
-def files_in(blobs: Blobs, layers: list[Layer]) -> ModelFiles:
     def of(kind: Kind) -> tuple[Blob, ...]:
-        wanted = (layer for layer in layers if layer.kind == kind)
-        return tuple(Blob(one.digest, str(blobs.path(one.digest)), one.size) for one in wanted)
+        layers = entry.manifest.of(kind)
+        return tuple(Blob(one.digest, str(blobs.path(one.digest)), one.size) for one in layers)
 
     return ModelFiles(of(Kind.MODEL), of(Kind.ADAPTER), next(iter(of(Kind.PROJECTOR)), None))
 
 
 def stored_header(entry: Entry, blob: Blob, *, arrays: bool = False) -> Header:
-    path = Path(blob.path)
     try:
-        return read_header(path, arrays=True) if arrays else _header(path, path.stat())
-    except (BadRequestError, OSError) as error:
+        return read_header(Path(blob.path), arrays=arrays)
+    except BadRequestError as error:
         raise DamagedError(entry.name, error) from None
-
-
-@functools.lru_cache(maxsize=4)
-def _header(path: Path, _version: os.stat_result) -> Header:
-    return read_header(path)
 
 
 def template_source(contents: Contents, header: Header) -> chat.TemplateSource:
@@ -107,8 +96,7 @@ def embedded_template(header: Header) -> tuple[str, str, str]:
     """A GGUF's Jinja template, and the BOS and EOS texts that it may use."""
 
     def text(token: str) -> str:
-        number = header.metadata.get(f"tokenizer.ggml.{token}_token_id")
-        return (header.token_text(number) or "") if isinstance(number, int) else ""
+        return header.token_text(header.metadata.get(f"tokenizer.ggml.{token}_token_id"))
 
     jinja = header.metadata.get("tokenizer.chat_template")
     return jinja if isinstance(jinja, str) else "", text("bos"), text("eos")

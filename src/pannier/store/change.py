@@ -20,6 +20,7 @@ class Change:
         self.store = store
         self._held: list[str] = []
         self._added: set[str] = set()
+        self._temporary: set[str] = set()
         self._folders: dict[Path, BaseFileLock] = {}
 
     async def __aenter__(self) -> Self:
@@ -56,6 +57,14 @@ class Change:
     async def commit(self, name: ModelName, raw: bytes) -> None:
         await in_thread(self.store.commit, name, raw)
         self._added -= decode_manifest(raw).digests
+        self._added |= self._temporary
+
+    async def use_temporarily(self, digest: str, keep_seconds: float) -> None:
+        """Have a blob that is about to be fetched deleted after the commit, or else in a while."""
+        store = self.store
+        if await in_thread(lambda: store.blobs.size(digest) is None or store.is_orphan(digest)):
+            self._temporary.add(digest)
+            await in_thread(store.note_orphan, digest, keep_seconds)
 
     async def folder(self) -> Path:
         """An empty folder on the store's disk, removed when the change ends."""

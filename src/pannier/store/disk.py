@@ -17,7 +17,9 @@ from pannier.core.sizes import MIB, format_size
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_MAKE_ROOM = "free some space, remove a model with `pannier rm`, or set OLLAMA_MODELS to a larger disk"
+_MAKE_ROOM = (
+    "free some space, remove a model with `pannier rm`, or set OLLAMA_MODELS to a larger disk"
+)
 
 
 async def in_thread(work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:

@@ -24,7 +24,11 @@ def write_modelfile(blobs: Blobs, contents: Contents) -> str:
             lines.append(text)
         else:
             inherited.append(text.split(maxsplit=1)[0])
-    if inherited or contents.config.capabilities or len(manifest.of(*Kind)) + 1 < len(manifest.blobs):
+    if (
+        inherited
+        or contents.config.capabilities
+        or len(manifest.of(*Kind)) + 1 < len(manifest.blobs)
+    ):
         what = ", ".join(dict.fromkeys(inherited)) or "its other layers"
         start = [f"# What a Modelfile cannot spell exactly ({what}) is inherited.", f"FROM {name}"]
     else:

@@ -38,7 +38,9 @@ class Entry:
         except OSError:
             return False
         then = self.stat
-        return all(getattr(now, f) == getattr(then, f) for f in ("st_ino", "st_ctime_ns", "st_size"))
+        return all(
+            getattr(now, f) == getattr(then, f) for f in ("st_ino", "st_ctime_ns", "st_size")
+        )
 
 
 class Manifests:

@@ -5,6 +5,7 @@ and every manifest could be read. One that must wait is noted under `.pannier/or
 """
 
 import contextlib
+import os
 import threading
 import time
 from collections import Counter
@@ -78,11 +79,16 @@ class Store:
             self.manifests.remove(stored)
             self._collect(digests)
 
-    def note_orphan(self, digest: str) -> None:
+    def note_orphan(self, digest: str, keep_seconds: float = ORPHAN_GRACE_SECONDS) -> None:
         """Have a later change delete this blob, unless a model has come to use it."""
         with contextlib.suppress(OSError):
             self._orphans.mkdir(parents=True, exist_ok=True)
             self._note(digest).touch()
+            # A note's date is when it falls due.
+            os.utime(self._note(digest), (time.time() + keep_seconds,) * 2)
+
+    def is_orphan(self, digest: str) -> bool:
+        return self._note(digest).exists()
 
     def _digests(self, name: ModelName) -> set[str]:
         try:
@@ -109,10 +115,10 @@ class Store:
                 self.note_orphan(digest)
 
     def _overdue(self) -> set[str]:
-        overdue, cutoff = set(), time.time() - ORPHAN_GRACE_SECONDS
+        overdue = set()
         for note in self._orphans.glob("sha256-*") if self._prune else ():
             with contextlib.suppress(OSError, BadRequestError):
-                if note.stat().st_mtime < cutoff:
+                if note.stat().st_mtime <= time.time():
                     overdue.add(parse_digest(note.name))
         return overdue
 

@@ -1,0 +1,185 @@
+"""Fetching blobs: in parallel ranges, resumably, verified, and once however many want them."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from pathlib import Path
+
+import httpx
+from filelock import FileLock, Timeout
+
+from pannier.core.events import Progress
+from pannier.core.sizes import MIB
+from pannier.registry.http import (
+    TRANSFER_TRIES,
+    RemoteError,
+    RemoteFile,
+    TransientError,
+    retrying,
+)
+from pannier.registry.partial import Part, Partial, split
+from pannier.store.change import Change
+from pannier.store.disk import hash_file, in_thread, move_atomically, require_space
+from pannier.store.progress import Report
+from pannier.store.store import Store
+
+# The most that a kill loses.
+_SAVE_SECONDS = 0.5
+_POLL_SECONDS = 0.1
+
+
+class _RangesIgnoredError(Exception):
+    pass
+
+
+class Downloader:
+    def __init__(self, change: Change, report: Report, streams: int) -> None:
+        self._change, self._store = change, change.store
+        self._report = report
+        self._streams = max(1, streams)
+
+    async def reserve(self, files: Sequence[RemoteFile], room: int = 0) -> int:
+        """Hold the blobs and check for disk space, with `room` to spare. Gives the bytes to fetch."""
+        await self._change.hold(*(file.digest for file in files))
+        unique = {file.digest: file for file in files}.values()
+        missing = await in_thread(lambda: sum(_missing(self._store, file) for file in unique))
+        await in_thread(require_space, self._store.blobs.folder, missing + room, "pull the model")
+        return missing
+
+    async def fetch(self, file: RemoteFile) -> Path:
+        """The blob's path, once it is known to match its digest."""
+        blobs = self._store.blobs
+        partial = Partial(blobs.path(file.digest), file.size)
+
+        def show(completed: int) -> None:
+            self._report(Progress(f"pulling {file.label}", file.digest, file.size, completed))
+
+        async with self._turn(partial, show):
+            if await in_thread(blobs.size, file.digest) == file.size:
+                show(file.size)
+            if not await blobs.intact(file.digest):
+                await _Transfer(file, partial, self._streams, show).run()
+                await in_thread(move_atomically, partial.path, blobs.path(file.digest))
+                await in_thread(partial.discard)
+        return blobs.path(file.digest)
+
+    @contextlib.asynccontextmanager
+    async def _turn(self, partial: Partial, show: Callable[[int], None]) -> AsyncIterator[None]:
+        """Watch whoever is fetching this blob, in any process, until they finish or give up."""
+        locks = self._store.private / "locks"
+        await in_thread(locks.mkdir, parents=True, exist_ok=True)
+        lock = FileLock(locks / partial.path.name, thread_local=False)
+        while True:
+            with contextlib.suppress(Timeout):
+                lock.acquire(blocking=False)
+                break
+            if completed := await in_thread(partial.saved_bytes):
+                show(completed)
+            await asyncio.sleep(_POLL_SECONDS)
+        try:
+            yield
+        finally:
+            lock.release()
+
+
+class _Transfer:
+    def __init__(
+        self, file: RemoteFile, partial: Partial, streams: int, show: Callable[[int], None]
+    ) -> None:
+        self._file, self._partial, self._show = file, partial, show
+        self._streams = asyncio.Semaphore(streams)
+        self._parts: list[Part] = []
+
+    async def run(self) -> None:
+        # A second go, from nothing, gets past bad bytes left by a power cut or a faulty link.
+        for _ in range(2):
+            self._parts = await in_thread(self._partial.saved_parts)
+            if not self._parts:
+                await self._begin(split(self._file.size))
+            try:
+                await self._fetch_parts()
+            except _RangesIgnoredError:
+                await self._begin([Part(0, 0, self._file.size)])
+                await self._fetch_parts()
+            if await hash_file(self._partial.path) == self._file.digest:
+                return
+            await in_thread(self._partial.discard)
+        raise RemoteError(
+            f"digest mismatch: {self._file.label} arrived damaged twice and was discarded; "
+            f"the copy on {self._file.host.url.host} or a proxy is faulty, so try again later"
+        )
+
+    async def _begin(self, parts: list[Part]) -> None:
+        self._parts = parts
+        await in_thread(self._partial.begin, parts)
+
+    async def _fetch_parts(self) -> None:
+        self._show_total()
+        try:
+            async with asyncio.TaskGroup() as group:
+                for part in self._parts:
+                    group.create_task(self._fetch_part(part))
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+
+    async def _fetch_part(self, part: Part) -> None:
+        async with self._streams:
+            try:
+                await retrying(lambda: self._attempt(part), TRANSFER_TRIES, lambda: part.completed)
+            finally:
+                with contextlib.suppress(OSError):
+                    await in_thread(self._partial.save, part)
+
+    async def _attempt(self, part: Part) -> None:
+        if part.completed == part.size:
+            return
+        file, start = self._file, part.offset + part.completed
+        wanted = {"Range": f"bytes={start}-{part.offset + part.size - 1}"}
+        async with file.host.open("GET", file.url, wanted) as response:
+            if response.status_code != 206:
+                if len(self._parts) > 1:
+                    raise _RangesIgnoredError
+                part.completed = 0
+            elif not response.headers.get("content-range", "").startswith(f"bytes {start}-"):
+                raise TransientError(f"{file.host.url.host} sent another range than was asked for")
+            await self._receive(part, response)
+        if part.completed < part.size:
+            raise TransientError(f"{file.host.url.host} sent only part of {file.label}; pull again")
+
+    async def _receive(self, part: Part, response: httpx.Response) -> None:
+        pending, saved = bytearray(), time.monotonic()
+
+        def write(save: bool) -> None:
+            self._partial.append(part, pending[: part.size - part.completed])
+            if save:
+                self._partial.save(part)
+
+        async def flush(save: bool) -> None:
+            try:
+                await in_thread(write, save)
+            finally:
+                pending.clear()
+            self._show_total()
+
+        try:
+            async for chunk in response.aiter_bytes():
+                pending += chunk
+                if part.completed + len(pending) > part.size:
+                    break
+                if time.monotonic() - saved > _SAVE_SECONDS:
+                    await flush(save=True)
+                    saved = time.monotonic()
+                elif len(pending) >= MIB:
+                    await flush(save=False)
+        finally:
+            await flush(save=False)
+
+    def _show_total(self) -> None:
+        self._show(sum(part.completed for part in self._parts))
+
+
+def _missing(store: Store, file: RemoteFile) -> int:
+    if store.blobs.size(file.digest) == file.size:
+        return 0
+    return file.size - Partial(store.blobs.path(file.digest), file.size).saved_bytes()

@@ -1,0 +1,199 @@
+"""HTTP to a remote host: proxies, bounded replies, retries, and errors that name the cause."""
+
+import asyncio
+import contextlib
+import json
+import platform
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from typing import TypeVar
+
+import httpx
+
+from pannier.core.errors import PannierError
+from pannier.core.version import OLLAMA_VERSION, VERSION
+from pannier.store.disk import in_thread
+from pannier.store.manifest import DOCUMENT_BYTES
+
+T = TypeVar("T")
+# Makes the body afresh, since a request may have to be sent again.
+Body = Callable[[], bytes | AsyncIterator[bytes]]
+
+STALL_SECONDS = 30.0
+FIRST_BACKOFF_SECONDS = 0.5
+# A transfer is worth waiting for; a look-up should soon tell someone offline that they are.
+TRANSFER_TRIES, LOOKUP_TRIES = 6, 3
+_LONGEST_BACKOFF_SECONDS = 60
+
+# Ollama's registry reads the version from this, and withholds models that need a newer one.
+_USER_AGENT = (
+    f"ollama/{OLLAMA_VERSION} ({platform.machine()} {platform.system().lower()}) pannier/{VERSION}"
+)
+
+
+class RemoteError(PannierError):
+    """A remote host failed us. `answer` is its status, if it gave one."""
+
+    def __init__(self, message: str, answer: int = 0) -> None:
+        super().__init__(message, answer if answer in (401, 403, 404) else 502)
+        self.answer = answer
+
+
+class TransientError(RemoteError):
+    """A failure that may pass if we try again."""
+
+    retry_after = 0
+
+
+class Host:
+    """One remote host. Subclasses say how to authenticate with it and what its refusals mean."""
+
+    def __init__(self, client: httpx.AsyncClient, url: str) -> None:
+        self.url = httpx.URL(url)
+        self.token = ""
+        self._client = client
+
+    async def authenticate(self, refusal: httpx.Response) -> bool:
+        """Answer a 401; true if the request is worth sending again."""
+        return False
+
+    def advice(self, status: int) -> str:
+        return ""
+
+    @contextlib.asynccontextmanager
+    async def open(
+        self,
+        method: str,
+        url: httpx.URL | str,
+        headers: Mapping[str, str] | None = None,
+        body: Body | None = None,
+    ) -> AsyncIterator[httpx.Response]:
+        """A successful response, unread. Redirects are followed unless there is a body."""
+        try:
+            response = await self._send(method, self.url.join(url), headers or {}, body)
+            if response.status_code == 401 and self.owns(response.url):
+                await response.aclose()
+                if await self.authenticate(response):
+                    response = await self._send(method, self.url.join(url), headers or {}, body)
+            async with contextlib.aclosing(response):
+                if response.is_error:
+                    raise await self._refusal(response)
+                yield response
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
+            raise self._unreachable(error) from error
+
+    async def fetch(
+        self,
+        method: str,
+        url: httpx.URL | str,
+        headers: Mapping[str, str] | None = None,
+        body: Body | None = None,
+    ) -> tuple[httpx.Response, bytes]:
+        """A small exchange, tried again if need be."""
+
+        async def attempt() -> tuple[httpx.Response, bytes]:
+            async with self.open(method, url, headers, body) as response:
+                data = await read_up_to(response, DOCUMENT_BYTES + 1)
+            if len(data) > DOCUMENT_BYTES:
+                raise RemoteError(f"{self.url.host} sent a reply too large to be genuine")
+            return response, data
+
+        return await retrying(attempt, LOOKUP_TRIES)
+
+    def owns(self, url: httpx.URL) -> bool:
+        return (url.scheme, url.netloc) == (self.url.scheme, self.url.netloc)
+
+    async def _send(
+        self, method: str, url: httpx.URL, headers: Mapping[str, str], body: Body | None
+    ) -> httpx.Response:
+        # httpx drops this header again when a redirect leaves the host.
+        if self.token and self.owns(url):
+            headers = {"Authorization": f"Bearer {self.token}", **headers}
+        request = self._client.build_request(method, url, headers=headers, content=body and body())
+        return await self._client.send(request, stream=True, follow_redirects=body is None)
+
+    async def _refusal(self, response: httpx.Response) -> RemoteError:
+        status = response.status_code
+        detail = "" if response.is_closed else _explanation(await read_up_to(response, 4096))
+        message = f"{response.url.host} answered {status} ({detail or response.reason_phrase})"
+        if status < 500 and status not in (408, 429):
+            return RemoteError("; ".join(filter(None, (message, self.advice(status)))), status)
+        error = TransientError(f"{message}; try again later", status)
+        with contextlib.suppress(ValueError):
+            error.retry_after = int(response.headers.get("retry-after", ""))
+        return error
+
+    def _unreachable(self, error: Exception) -> RemoteError:
+        cause = str(error) or (
+            "it stalled" if isinstance(error, httpx.TimeoutException) else "lost"
+        )
+        message = f"the connection to {self.url.netloc.decode()} failed ({cause})"
+        if "CERTIFICATE_VERIFY_FAILED" in cause:
+            return RemoteError(f"{message}; set SSL_CERT_FILE to the authority that signed it")
+        if "[SSL" in cause and isinstance(error, httpx.ConnectError):
+            return RemoteError(f"{message}; if it speaks plain HTTP, add --insecure")
+        kind = TransientError if isinstance(error, httpx.TransportError) else RemoteError
+        return kind(f"{message}; check the network, and HTTPS_PROXY where the server runs")
+
+
+@dataclass(frozen=True)
+class RemoteFile:
+    host: Host
+    url: str
+    digest: str
+    size: int
+    # What progress calls it.
+    label: str
+
+
+@contextlib.asynccontextmanager
+async def connect() -> AsyncIterator[httpx.AsyncClient]:
+    try:
+        # Loading the certificate authorities takes tens of milliseconds.
+        client = await in_thread(
+            httpx.AsyncClient,
+            # Byte ranges count the bytes as stored.
+            headers={"User-Agent": _USER_AGENT, "Accept-Encoding": "identity"},
+            timeout=httpx.Timeout(STALL_SECONDS, pool=None),
+            # As in Go, loopback never goes through a proxy.
+            mounts=dict.fromkeys(("all://localhost", "all://127.0.0.1", "all://[::1]")),
+        )
+    except (ImportError, OSError, ValueError, httpx.InvalidURL) as error:
+        raise PannierError(f"check HTTPS_PROXY, ALL_PROXY and SSL_CERT_FILE: {error}") from error
+    async with client:
+        yield client
+
+
+async def retrying(
+    attempt: Callable[[], Awaitable[T]], tries: int, advance: Callable[[], int] = lambda: 0
+) -> T:
+    """Retry transient failures with back-off. The count starts again when `advance` sets a record."""
+    failures, record = 0, advance()
+    while True:
+        try:
+            return await attempt()
+        except TransientError as error:
+            failures, record = (1, advance()) if advance() > record else (failures + 1, record)
+            if failures >= tries:
+                raise
+            pause = max(error.retry_after, FIRST_BACKOFF_SECONDS * 2 ** (failures - 1))
+            await asyncio.sleep(min(pause, _LONGEST_BACKOFF_SECONDS))
+
+
+async def read_up_to(response: httpx.Response, limit: int) -> bytes:
+    data = bytearray()
+    async for chunk in response.aiter_bytes():
+        data += chunk
+        if len(data) >= limit:
+            break
+    return bytes(data[:limit])
+
+
+def _explanation(body: bytes) -> str:
+    """The message in a registry's or the Hub's error reply, on one line."""
+    text = body.decode(errors="replace")
+    with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        reply = json.loads(text)
+        text = str(reply.get("error") or reply["errors"][0]["message"])
+    printable = "".join(c if c.isprintable() else " " for c in text)
+    return "" if text.lstrip().startswith("<") else " ".join(printable.split())[:300]

@@ -1,0 +1,111 @@
+"""Finding out what a name stands for, without downloading it."""
+
+import contextlib
+from dataclasses import dataclass
+
+import httpx
+
+from pannier.core.errors import BadRequestError, NotFoundError, PannierError
+from pannier.registry.http import RemoteError, RemoteFile
+from pannier.registry.hub import Hub, HubFile, hub_token
+from pannier.registry.registry import Published, Registry, registry_of
+from pannier.registry.selection import choose_gguf, gguf_choices
+from pannier.store.checkpoint import checkpoint_files
+from pannier.store.disk import in_thread
+from pannier.store.manifest import Kind
+from pannier.store.names import DEFAULT_TAG, ModelName, refuse_cloud
+from pannier.store.weights import parse_quantization
+
+# Files by which a GGUF repository's owner sets these layers.
+_SETTINGS = {"template": Kind.TEMPLATE, "system": Kind.SYSTEM, "params": Kind.PARAMS}
+
+
+@dataclass(frozen=True)
+class GgufRepository:
+    hub: Hub
+    weights: list[tuple[Kind, RemoteFile]]
+    settings: dict[Kind, HubFile]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    hub: Hub
+    files: list[HubFile]
+    # Empty for the default, which depends on the kind of model.
+    quantization: str
+
+
+Source = Published | GgufRepository | Checkpoint
+
+
+async def locate(client: httpx.AsyncClient, name: ModelName, insecure: bool) -> Source:
+    if name.in_cloud:
+        raise refuse_cloud(name)
+    if name.on_hub:
+        return await _on_hub(client, name)
+    published = await registry_of(client, name, insecure).published()
+    if not published.manifest.layers:
+        raise refuse_cloud(name)
+    if not published.manifest.of(Kind.MODEL):
+        raise BadRequestError(
+            f"'{name}' has no GGUF weights, and Pannier runs no other kind; choose another tag"
+        )
+    return published
+
+
+def remote_weights(source: Published | GgufRepository) -> list[tuple[Kind, RemoteFile]]:
+    if isinstance(source, GgufRepository):
+        return source.weights
+    layers = source.manifest.of(Kind.MODEL, Kind.PROJECTOR, Kind.ADAPTER)
+    return [(Kind(layer.kind), source.file(layer)) for layer in layers]
+
+
+async def _on_hub(client: httpx.AsyncClient, name: ModelName) -> Source:
+    hub = Hub(client, name, await in_thread(hub_token))
+    try:
+        files = await hub.files()
+    except RemoteError as error:
+        # The Hub's registry also accepts Ollama's key, which opens private repositories.
+        if error.answer in (401, 403, 404) and (published := await _as_ollama_pulls(client, hub)):
+            return published
+        raise
+    if chosen := choose_gguf(files, name.tag):
+        repository = await _gguf_repository(hub, files, chosen)
+        published = await _as_ollama_pulls(client, hub)
+        # The Hub's manifest adds a Go template, but there is none for split files.
+        if published and {f.digest for _, f in repository.weights} <= published.manifest.digests:
+            return published
+        return repository
+    if (names := checkpoint_files(files)) and "config.json" in names:
+        quantization = "" if name.tag.lower() == DEFAULT_TAG else parse_quantization(name.tag)
+        return Checkpoint(hub, [files[path] for path in names], quantization)
+    if choices := gguf_choices(files):
+        raise NotFoundError(
+            f"{name.repository} has no {name.tag}; it has {', '.join(sorted(choices))}"
+        )
+    raise BadRequestError(
+        f"{name.repository} holds neither GGUF files nor safetensors weights with a config.json; "
+        "look for a GGUF version of it"
+    )
+
+
+async def _as_ollama_pulls(client: httpx.AsyncClient, hub: Hub) -> Published | None:
+    registry = Registry(client, hub.origin, hub.name)
+    registry.token = hub.token
+    with contextlib.suppress(PannierError):
+        published = await registry.published()
+        return published if published.manifest.of(Kind.MODEL) else None
+    return None
+
+
+async def _gguf_repository(
+    hub: Hub, files: dict[str, HubFile], chosen: list[str]
+) -> GgufRepository:
+    if absent := [path for path in chosen if path not in files]:
+        raise NotFoundError(f"{hub.name.repository} lacks {absent[0]}; choose another tag")
+    weights = [
+        (Kind.PROJECTOR if "mmproj" in path.lower() else Kind.MODEL, await hub.remote(files[path]))
+        for path in chosen
+    ]
+    settings = {kind: files[path] for path, kind in _SETTINGS.items() if path in files}
+    return GgufRepository(hub, weights, settings)

@@ -1,0 +1,94 @@
+"""Making a model from the files of a Hugging Face repository."""
+
+import msgspec
+
+from pannier import chat
+from pannier.core.errors import BadRequestError, PannierError
+from pannier.core.events import Progress
+from pannier.core.options import parse_options
+from pannier.registry.download import Downloader
+from pannier.registry.sources import Checkpoint, GgufRepository
+from pannier.service.creating import add_equivalent_template
+from pannier.store.change import Change
+from pannier.store.contents import read_config
+from pannier.store.conversion import run_converter
+from pannier.store.converter import Job
+from pannier.store.disk import in_thread
+from pannier.store.draft import Draft, Quantize
+from pannier.store.manifest import Config, Kind, digest_of
+from pannier.store.names import ModelName
+from pannier.store.progress import warning
+
+# Long enough to resume an import after a weekend, without keeping a checkpoint for ever.
+_RESUME_SECONDS = 7 * 24 * 3600
+
+
+async def import_ggufs(draft: Draft, downloader: Downloader, source: GgufRepository) -> None:
+    await draft.add_blobs({file.label: await downloader.fetch(file) for _, file in source.weights})
+    draft.report(Progress("verifying sha256 digest"))
+    for kind, file in source.settings.items():
+        data = await source.hub.read(file)
+        try:
+            await _add_setting(draft, kind, data)
+        except (BadRequestError, msgspec.DecodeError, UnicodeDecodeError) as error:
+            draft.report(warning(f"the repository's {file.path} file is left out: {error}"))
+    await add_equivalent_template(draft)
+    await draft.commit(source.hub.name)
+
+
+async def import_checkpoint(
+    draft: Draft, downloader: Downloader, source: Checkpoint, quantize: Quantize
+) -> None:
+    change, hub = draft.change, source.hub
+    fingerprint = digest_of(msgspec.json.encode([source.files, source.quantization]))
+    if await _is_imported(change, hub.name, fingerprint):
+        draft.report(Progress("verifying sha256 digest"))
+        return
+    folder = await change.folder()
+    # Numbered, so that the repository's file names never become paths.
+    paths = {file.path: folder / str(number) for number, file in enumerate(source.files)}
+    config = next(file for file in source.files if file.path == "config.json")
+    await in_thread(paths[config.path].write_bytes, await hub.read(config))
+    await run_converter(Job("check", {config.path: str(paths[config.path])}), draft.report)
+
+    large = {file.path: await hub.remote(file) for file in source.files if file.lfs}
+    # Beside the download lie its conversion, as large again, and the quantized copy of that.
+    await downloader.reserve([*large.values()], room=sum(f.size for f in large.values()) * 3 // 2)
+    for file in source.files:
+        if remote := large.get(file.path):
+            await change.use_temporarily(remote.digest, _RESUME_SECONDS)
+            paths[file.path] = await downloader.fetch(remote)
+        elif file is not config:
+            await in_thread(paths[file.path].write_bytes, await hub.read(file))
+    draft.report(Progress("verifying sha256 digest"))
+
+    await draft.convert_model(paths)
+    # Embedders are small, and their vectors are compared with ones made elsewhere.
+    default = "Q8_0" if draft.shards[0].header.get("pooling_type") is None else "F16"
+    await draft.quantize(source.quantization or default, quantize)
+    await add_equivalent_template(draft)
+    draft.config = Config(imported_from=fingerprint)
+    await draft.commit(hub.name)
+
+
+async def _add_setting(draft: Draft, kind: Kind, data: bytes) -> None:
+    if kind == Kind.PARAMS:
+        parameters = msgspec.json.decode(data, type=dict[str, object])
+        parse_options(parameters)
+        draft.parameters |= parameters
+        return
+    if kind == Kind.TEMPLATE:
+        await in_thread(chat.check_go_template, data.decode())
+    await draft.add(kind, data)
+
+
+async def _is_imported(change: Change, name: ModelName, fingerprint: str) -> bool:
+    blobs = change.store.blobs
+    try:
+        entry = await change.borrow(name)
+        config = await in_thread(read_config, blobs, entry)
+    except PannierError:
+        return False
+    if config.imported_from != fingerprint:
+        return False
+    return all([await blobs.intact(digest) for digest in entry.manifest.digests])

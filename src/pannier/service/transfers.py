@@ -1,0 +1,104 @@
+"""Pull, push, and looking at a model before pulling it."""
+
+import contextlib
+import logging
+import shutil
+import tempfile
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from pannier.core.errors import BadRequestError
+from pannier.core.events import Progress
+from pannier.core.files import Blob, ModelFiles
+from pannier.registry.download import Downloader
+from pannier.registry.headers import header_only
+from pannier.registry.http import connect
+from pannier.registry.push import push
+from pannier.registry.registry import Published, registry_of
+from pannier.registry.sources import Checkpoint, GgufRepository, locate, remote_weights
+from pannier.service.importing import import_checkpoint, import_ggufs
+from pannier.store.change import Change
+from pannier.store.disk import in_thread
+from pannier.store.draft import Draft, Quantize
+from pannier.store.manifest import Kind
+from pannier.store.names import ModelName
+from pannier.store.progress import Report, warning
+from pannier.store.store import Store
+
+logger = logging.getLogger(__name__)
+
+Preflight = Callable[[str, ModelFiles], Awaitable[str | None]]
+
+
+@dataclass(frozen=True)
+class Transfers:
+    store: Store
+    streams: int
+    quantize: Quantize
+    preflight: Preflight
+
+    async def pull(self, name: ModelName, insecure: bool, report: Report) -> None:
+        report(Progress("pulling manifest"))
+        async with connect() as client, Change(self.store) as change:
+            source = await locate(client, name, insecure)
+            downloader = Downloader(change, report, self.streams)
+            if isinstance(source, Checkpoint):
+                await import_checkpoint(Draft(change, report), downloader, source, self.quantize)
+                return
+            weights = [file for _, file in remote_weights(source)]
+            if await downloader.reserve(weights) and (text := await self._warning(name, source)):
+                report(warning(text))
+            if isinstance(source, GgufRepository):
+                await import_ggufs(Draft(change, report), downloader, source)
+                return
+            files = [source.file(layer) for layer in source.manifest.blobs]
+            await downloader.reserve(files)
+            for file in files:
+                await downloader.fetch(file)
+            report(Progress("verifying sha256 digest"))
+            report(Progress("writing manifest"))
+            await change.commit(name, source.raw)
+
+    async def push(self, name: ModelName, insecure: bool, report: Report) -> None:
+        report(Progress("retrieving manifest"))
+        if name.on_hub:
+            raise BadRequestError("Hugging Face takes no pushes; copy the model to another name")
+        async with connect() as client, Change(self.store) as change:
+            entry = await change.borrow(name)
+            await push(registry_of(client, name, insecure), self.store.blobs, entry, report)
+
+    @contextlib.asynccontextmanager
+    async def remote_files(self, name: ModelName, insecure: bool) -> AsyncIterator[ModelFiles]:
+        async with connect() as client:
+            source = await locate(client, name, insecure)
+            if isinstance(source, Checkpoint):
+                raise BadRequestError(
+                    f"'{name}' has no GGUF header to plan from until its safetensors are "
+                    "converted; pull it first, or plan a GGUF repository of the same model"
+                )
+            async with _stand_ins(source) as files:
+                yield files
+
+    async def _warning(self, name: ModelName, source: Published | GgufRepository) -> str | None:
+        try:
+            async with _stand_ins(source) as files:
+                return await self.preflight(str(name), files)
+        except Exception as error:
+            # The plan is only advice, and the model may be meant for another machine.
+            logger.warning("Could not plan %s before pulling it: %s", name, error)
+            return None
+
+
+@contextlib.asynccontextmanager
+async def _stand_ins(source: Published | GgufRepository) -> AsyncIterator[ModelFiles]:
+    folder = Path(await in_thread(tempfile.mkdtemp, prefix="pannier-plan-"))
+    try:
+        blobs = [(kind, await header_only(file, folder)) for kind, file in remote_weights(source)]
+
+        def of(wanted: Kind) -> tuple[Blob, ...]:
+            return tuple(blob for kind, blob in blobs if kind == wanted)
+
+        yield ModelFiles(of(Kind.MODEL), of(Kind.ADAPTER), next(iter(of(Kind.PROJECTOR)), None))
+    finally:
+        await in_thread(shutil.rmtree, folder, ignore_errors=True)

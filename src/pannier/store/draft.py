@@ -1,0 +1,161 @@
+"""A model being put together, until it is committed under a name."""
+
+import dataclasses
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any, Self
+
+import msgspec
+
+from pannier.core.errors import BadRequestError
+from pannier.core.events import Progress
+from pannier.formats.dialects import projector_view, text_view
+from pannier.store.change import Change
+from pannier.store.contents import Contents
+from pannier.store.conversion import run_converter
+from pannier.store.converter import Job
+from pannier.store.disk import in_thread, require_space
+from pannier.store.manifest import Config, Kind, Layer, Manifest
+from pannier.store.names import ModelName
+from pannier.store.progress import Report
+from pannier.store.weights import UNQUANTIZED, Gguf, arrange, open_blobs, open_gguf
+
+Quantize = Callable[[Path, Path, str], Awaitable[None]]
+
+_WEIGHTS = (Kind.MODEL, Kind.PROJECTOR, Kind.ADAPTER)
+
+
+@dataclasses.dataclass
+class Draft:
+    change: Change
+    report: Report
+    weights: list[Gguf] = dataclasses.field(default_factory=list)
+    # All the other layers, bar the parameters.
+    layers: list[Layer] = dataclasses.field(default_factory=list)
+    parameters: dict[str, Any] = dataclasses.field(default_factory=dict)
+    config: Config = dataclasses.field(default_factory=Config)
+
+    @classmethod
+    async def derived(cls, change: Change, report: Report, parent: Contents) -> Self:
+        config = msgspec.structs.replace(parent.config, imported_from="")
+        draft = cls(change, report, parameters=dict(parent.parameters), config=config)
+        for layer in parent.entry.manifest.layers or ():
+            inherited = msgspec.structs.replace(layer, parent=str(parent.entry.name))
+            if layer.kind in _WEIGHTS:
+                file = await in_thread(open_gguf, change.store.blobs.path(layer.digest))
+                draft.weights.append(dataclasses.replace(file, layer=inherited))
+            elif layer.kind != Kind.PARAMS:
+                draft.layers.append(inherited)
+        draft.weights = arrange(draft.weights)
+        return draft
+
+    @property
+    def shards(self) -> list[Gguf]:
+        return [file for file in self.weights if file.kind == Kind.MODEL]
+
+    @property
+    def has_template(self) -> bool:
+        return any(layer.kind in (Kind.TEMPLATE, Kind.PROMPT) for layer in self.layers)
+
+    async def add_blobs(self, files: dict[str, Path]) -> None:
+        known = {file.path for file in self.weights}
+        opened = await in_thread(open_blobs, files)
+        self.weights = arrange(self.weights + [file for file in opened if file.path not in known])
+
+    async def convert_model(self, files: dict[str, Path]) -> None:
+        size = await in_thread(lambda: sum(path.stat().st_size for path in files.values()))
+        # The least it can take: F32 weights halve.
+        await in_thread(require_space, self.change.store.root, size // 2, "convert the model")
+        self.report(Progress("converting model"))
+        job = Job("model", _as_text(files), str(await self.change.folder()))
+        outcome = await run_converter(job, self.report)
+        made = [Path(path) for path in (outcome.model, outcome.projector) if path]
+        self.weights = [await in_thread(open_gguf, path) for path in made]
+        if outcome.stop:
+            self.parameters["stop"] = list(outcome.stop)
+
+    async def convert_adapter(self, files: dict[str, Path]) -> None:
+        self.report(Progress("converting adapter"))
+        folder, base = await self.change.folder(), self.shards[0].path
+        job = Job("adapter", _as_text(files), str(folder), str(base))
+        outcome = await run_converter(job, self.report)
+        self.weights.append(await in_thread(open_gguf, Path(outcome.model)))
+
+    async def quantize(self, wanted: str, quantize: Quantize) -> None:
+        present = self.shards[0].header.file_type
+        if wanted == present:
+            return
+        if present not in UNQUANTIZED:
+            raise BadRequestError(
+                f"the model is already quantized to {present}, and doing it twice loses quality; "
+                "start from F16, BF16 or F32 weights"
+            )
+        self.report(Progress(f"quantizing {present} model to {wanted}"))
+        folder = await self.change.folder()
+        source, projectors = await in_thread(self._loadable, folder)
+        destination = folder / "quantized.gguf"
+        await quantize(source, destination, wanted)
+        others = [file for file in self.weights if file.kind != Kind.MODEL]
+        self.weights = arrange([await in_thread(open_gguf, destination), *projectors, *others])
+
+    async def add(self, kind: Kind, data: bytes) -> None:
+        """Licences add up; any other layer replaces those of its kind."""
+        layer = await self.change.add(kind, data)
+        if kind != Kind.LICENSE:
+            replaced = (kind, Kind.PROMPT) if kind == Kind.TEMPLATE else (kind,)
+            self.layers = [other for other in self.layers if other.kind not in replaced]
+        if not any((other.kind, other.digest) == (kind, layer.digest) for other in self.layers):
+            self.layers.append(layer)
+
+    async def commit(self, name: ModelName) -> None:
+        if self.parameters:
+            await self.add(Kind.PARAMS, msgspec.json.encode(self.parameters, order="sorted"))
+        layers = [f.layer or await self.change.adopt(f.kind, f.path) for f in self.weights]
+        layers += self.layers
+        config = await self.change.add(Kind.CONFIG, msgspec.json.encode(self._config(layers)))
+        self.report(Progress("writing manifest"))
+        await self.change.commit(name, msgspec.json.encode(Manifest(config=config, layers=layers)))
+
+    def _config(self, layers: list[Layer]) -> Config:
+        first = self.shards[0].header
+        others = [file.header for file in self.weights if file.kind == Kind.PROJECTOR]
+        return msgspec.structs.replace(
+            self.config,
+            model_format="gguf",
+            model_family=first.architecture,
+            model_families=[header.architecture for header in (first, *others)],
+            model_type=_rounded(sum(shard.header.parameter_count for shard in self.shards)),
+            file_type=first.file_type,
+            # Ollama writes these whatever the machine.
+            architecture="amd64",
+            os="linux",
+            rootfs={"type": "layers", "diff_ids": [layer.digest for layer in layers]},
+        )
+
+    def _loadable(self, folder: Path) -> tuple[Path, list[Gguf]]:
+        """The model as llama.cpp's quantizer can open it, and any projector that was inside it."""
+        shards, first = self.shards, self.shards[0].path
+        if len(shards) > 1:
+            # llama_model_quantize finds the other shards by their names.
+            for number, shard in enumerate(shards, 1):
+                (folder / f"model-{number:05}-of-{len(shards):05}.gguf").symlink_to(shard.path)
+            return folder / f"model-00001-of-{len(shards):05}.gguf", []
+        text, vision = folder / "text.gguf", folder / "vision.gguf"
+        for view_of, path in ((text_view, text), (projector_view, vision)):
+            if view := view_of(first):
+                try:
+                    view.write(path)
+                finally:
+                    view.close()
+        return text if text.exists() else first, [open_gguf(vision)] if vision.exists() else []
+
+
+def _as_text(files: dict[str, Path]) -> dict[str, str]:
+    return {name: str(path) for name, path in files.items()}
+
+
+def _rounded(count: int) -> str:
+    for unit, scale, places in (("B", 10**9, 1), ("M", 10**6, 2), ("K", 10**3, 0)):
+        if count >= scale:
+            return f"{count / scale:.{places if count % scale else 0}f}{unit}"
+    return str(count)
