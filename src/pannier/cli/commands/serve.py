@@ -18,13 +18,14 @@ def serve(**flags: str | bool | None) -> None:
 
     A flag overrides the variable named beside it.
     """
-    from pannier.api.server import run_server
-
     given = {name: str(value) for name, value in flags.items() if value is not None}
     for name, text in given.items():
         _check(name, text)
     variables = {_SETTINGS[name].metadata["variable"]: text for name, text in given.items()}
-    run_server(Settings.read(os.environ | variables))
+    settings = Settings.read(os.environ | variables)
+    from pannier.api.server import run_server
+
+    run_server(settings)
 
 
 def _flag(name: str) -> str:

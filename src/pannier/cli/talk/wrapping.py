@@ -40,7 +40,7 @@ class Wrapper:
             return ""
         gap, word, self._gap, self._word = self._gap, self._word, "", ""
         end = len((" " * self._column + gap).expandtabs(_TAB)) + cell_len(word)
-        if end > width and self._column:
-            gap, end = "\n", cell_len(word)
+        if end > width:
+            gap, end = "\n" if self._column else "", cell_len(word)
         self._column = end
         return gap + word

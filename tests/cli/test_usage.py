@@ -1,0 +1,63 @@
+import dataclasses
+import re
+from pathlib import Path
+
+import pytest
+
+from pannier.cli.app import COMMANDS
+from pannier.core.settings import Settings
+from pannier.core.version import VERSION
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+def test_help_and_the_manual_name_every_command(alone):
+    listed = re.findall(r"^  (\w+)  ", alone("help").stdout, re.MULTILINE)
+    assert listed == list(COMMANDS)
+    assert all(f"| `{name}" in (DOCS / "cli.md").read_text() for name in COMMANDS)
+
+
+def test_every_setting_is_a_flag_of_serve_and_is_documented(alone):
+    text, manual = alone("help", "serve").stdout, (DOCS / "settings.md").read_text()
+    for setting in dataclasses.fields(Settings):
+        flag, variable = f"--{setting.name.replace('_', '-')}", setting.metadata["variable"]
+        assert flag in text
+        assert f"`{variable}` | `{flag}`" in manual
+
+
+def test_version_needs_no_server(alone):
+    done = alone("-v")
+    assert VERSION in done.stdout
+    assert not done.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "words"),
+    [
+        (["lsit"], 2, "Did you mean 'list'"),
+        (["run"], 2, "pannier help run"),
+        (["run", "m", "--think=hard"], 2, "'hard'"),
+        (["run", "m", "--keepalive", "1d"], 2, "not a duration"),
+        (["run", "m", "--format", "yaml"], 2, "JSON schema"),
+        (["show", "m", "--system", "--template"], 2, "only one"),
+        (["plan", "m", "--devices", "24GiB,lots"], 2, "--devices"),
+        (["serve", "--memory-limit", "lots"], 1, "--memory-limit"),
+        (["create", "m", "-f", "absent"], 1, "absent"),
+        (["signin"], 1, "no accounts"),
+    ],
+)
+def test_bad_input_gets_one_line_before_any_server_starts(alone, arguments, code, words):
+    assert words in alone.fails(*arguments, code=code)
+
+
+def test_a_bad_variable_is_named(alone):
+    assert "OLLAMA_HOST" in alone.fails("list", OLLAMA_HOST="127.0.0.1:port")
+
+
+def test_model_names_complete(pannier):
+    words = {
+        "_PANNIER_COMPLETE": "complete_bash",
+        "COMP_WORDS": "pannier run sm",
+        "COMP_CWORD": "2",
+    }
+    assert "smol:latest" in pannier(**words).stdout.split()
