@@ -13,6 +13,7 @@ from pannier.api.server import Server
 from pannier.core.errors import PannierError
 from pannier.core.settings import Settings
 from pannier.service.logs import configure_logging
+from pannier.service.service import Service
 
 
 def main() -> None:
@@ -26,7 +27,7 @@ def main() -> None:
     try:
         settings = Settings.read()
         configure_logging(settings, console=False)
-        server = Server(settings, lambda url: announce(url=url))
+        server = Server(Service(settings), lambda url: announce(url=url))
         threading.Thread(target=_stop_with_parent, args=(server,), daemon=True).start()
         server.run_until_stopped()
     except PannierError as error:

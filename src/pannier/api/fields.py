@@ -15,7 +15,7 @@ from pannier.core.durations import parse_duration
 from pannier.core.errors import BadRequestError, TooLargeError
 
 TokenId = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
-Count = Annotated[int, msgspec.Meta(ge=0, lt=2**63)]
+Count = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
 TopLogprobs = Annotated[int, msgspec.Meta(ge=0, le=limits.TOP_LOGPROBS)]
 
 _EFFORTS: dict[str, Think] = {

@@ -27,18 +27,20 @@ _IDLE_SECONDS = 620
 def run_server(settings: Settings) -> None:
     """Serve until SIGTERM or SIGINT."""
     configure_logging(settings)
-    Server(settings).run_until_stopped()
+    Server(Service(settings)).run_until_stopped()
 
 
 class Server(uvicorn.Server):
-    def __init__(self, settings: Settings, on_ready: Callable[[str], None] | None = None) -> None:
-        self._listener = listen(settings.host)
+    def __init__(self, service: Service, on_ready: Callable[[str], None] | None = None) -> None:
+        self._listener = listen(service.settings.host)
         port = self._listener.getsockname()[1]
-        self._address = dataclasses.replace(settings.host, port=port, scheme="http", path="")
-        self._service = Service(settings)
+        self._address = dataclasses.replace(
+            service.settings.host, port=port, scheme="http", path=""
+        )
+        self._service = service
         self._on_ready = on_ready
         config = uvicorn.Config(
-            create_app(self._service),
+            create_app(service),
             interface="asgi3",
             lifespan="off",
             ws="none",

@@ -36,16 +36,15 @@ class EmbeddingsBody(ModelBody):
 
 async def create(call: Call) -> Reply:
     body = call.decode(EmbeddingsBody)
-    vectors = await call.service.embed(
-        EmbedRequest(
-            model=body.model,
-            options=body.options,
-            keep_alive=body.keep_alive_seconds,
-            inputs=body.inputs(),
-            truncate=body.truncate,
-            dimensions=body.dimensions or None,
-        )
+    request = EmbedRequest(
+        model=body.model,
+        options=body.options,
+        keep_alive=body.keep_alive_seconds,
+        inputs=body.inputs(),
+        truncate=body.truncate,
+        dimensions=body.dimensions or None,
     )
+    vectors = await call.service.embed(request)
     packs = body.encoding_format == "base64"
     data = [
         {"object": "embedding", "index": index, "embedding": _packed(row) if packs else row}

@@ -109,7 +109,7 @@ class ResponseWriter(BlockWriter):
             return {**item, "type": "reasoning", "summary": parts}
         return {**item, "type": "message", "role": "assistant", "content": parts}
 
-    def _event(self, block: Block, name: str, **fields: object) -> Json:
+    def _event(self, block: Block, name: str, /, **fields: object) -> Json:
         place = {"item_id": self._item_id(block), "output_index": block.index}
         return {"type": name, **place, **_PART_INDEXES[block.kind], **fields}
 
