@@ -1,0 +1,1 @@
+"""Writing the grammars that hold a reply to a schema or a tool call."""

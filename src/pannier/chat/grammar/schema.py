@@ -1,0 +1,209 @@
+"""Rewriting a JSON Schema as one that llguidance enforces exactly, or refusing it by keyword.
+
+The result has only the keywords that constrain, and each reference points into its own `$defs`.
+Every value valid under it is valid under the original.
+"""
+
+from typing import Any, NamedTuple
+
+from pannier.chat.grammar import scalars, unions
+from pannier.chat.grammar.shapes import Document, declared_kinds, field, refusal, required
+
+_UNENFORCEABLE = (
+    "not",
+    "if",
+    "contains",
+    "uniqueItems",
+    "dependencies",
+    "dependentRequired",
+    "dependentSchemas",
+    "unevaluatedItems",
+    "$dynamicRef",
+    "$recursiveRef",
+)
+_OBJECT_KEYWORDS = frozenset({"properties", "required"})
+_OPENING_KEYWORDS = ("additionalProperties", "patternProperties", "propertyNames")
+
+
+class _Role(NamedTuple):
+    """What the schemas around this one ask of it."""
+
+    # Whether it is the whole description of an object, and so may forbid other properties.
+    closes: bool = True
+    # Optional properties that a `oneOf` needs written.
+    discriminators: frozenset[str] = frozenset()
+
+
+class Rewriter:
+    def __init__(self, root: Any) -> None:
+        self._document = Document(root)
+        self._names: dict[tuple[str, _Role], str] = {}
+        self._pending: list[tuple[str, Any, _Role]] = []
+        # Kept so that a failure to compile can be traced to one of them.
+        self.patterns: list[str] = []
+
+    def rewrite(self, schema: Any) -> dict[str, Any]:
+        """`schema` is the root or a part of it."""
+        result = self._schema(schema, "schema", 0)
+        definitions = {}
+        while self._pending:
+            name, target, role = self._pending.pop()
+            definitions[name] = self._schema(target, "$ref", 0, role)
+        result = result if isinstance(result, dict) else {"allOf": [result]}
+        return {**result, "$defs": definitions} if definitions else result
+
+    def _schema(self, schema: Any, keyword: str, depth: int, role: _Role = _Role()) -> Any:  # noqa: B008
+        self._document.visit(keyword, depth)
+        if isinstance(schema, bool):
+            return schema
+        if not isinstance(schema, dict):
+            raise refusal(keyword, "must hold schemas, which are objects or booleans")
+        if schema.get("not") in ({}, True):  # zod's way to say "never"
+            return False
+        _refuse_unenforceable(schema)
+        declared_kinds(schema)
+        result = {"type": schema["type"]} if schema.get("type") is not None else {}
+        for keywords in (scalars.constants, scalars.counts, scalars.ranges, scalars.text):
+            result |= keywords(schema)
+        if "pattern" in result:
+            self.patterns.append(result["pattern"])
+        result |= self._array(schema, depth + 1)
+        result |= self._object(schema, depth + 1, role)
+        is_shared = self._shares_object(schema)
+        result |= self._combined(
+            schema, depth + 1, role._replace(closes=role.closes and not is_shared)
+        )
+        if role.closes and (is_shared or "properties" in schema):
+            self._close(schema, result)
+        return result
+
+    def _array(self, schema: dict[str, Any], depth: int) -> dict[str, Any]:
+        prefix, rest = "prefixItems", "items"
+        if isinstance(schema.get("items"), list):  # Draft 7
+            prefix, rest = "items", "additionalItems"
+        result: dict[str, Any] = {}
+        if items := field(schema, prefix, list):
+            result["prefixItems"] = [self._schema(item, prefix, depth) for item in items]
+        if schema.get(rest) is not None:
+            result["items"] = self._schema(schema[rest], rest, depth)
+        return result
+
+    def _object(self, schema: dict[str, Any], depth: int, role: _Role) -> dict[str, Any]:
+        result: dict[str, Any] = {}
+        members = field(schema, "properties", dict)
+        if members:
+            result["properties"] = {
+                name: self._schema(member, "properties", depth) for name, member in members.items()
+            }
+        if names := [*required(schema), *(n for n in members if n in role.discriminators)]:
+            result["required"] = list(dict.fromkeys(names))
+        for pattern, member in field(schema, "patternProperties", dict).items():
+            self._add_pattern(result, pattern, self._schema(member, "patternProperties", depth))
+        if (extra := schema.get("additionalProperties")) is not None:
+            result["additionalProperties"] = self._schema(extra, "additionalProperties", depth)
+        if schema.get("propertyNames") is not None:
+            self._limit_names(schema["propertyNames"], result)
+        return result
+
+    def _add_pattern(self, result: dict[str, Any], pattern: str, member: Any) -> None:
+        self.patterns.append(scalars.rust_pattern(pattern))
+        result.setdefault("patternProperties", {})[self.patterns[-1]] = member
+
+    def _limit_names(self, names: Any, result: dict[str, Any]) -> None:
+        """Records keyed by an enum or a pattern, as zod and pydantic write them."""
+        limits: dict[str, Any] = {}
+        for part in self._document.relatives(names):
+            found = scalars.constants(part) | scalars.counts(part) | scalars.text(part)
+            limits |= found | {key: part[key] for key in ("anyOf", "oneOf", "not") if key in part}
+        if not limits and names is not False:
+            return
+        if set(limits) not in ({"enum"}, {"const"}, {"pattern"}) or "patternProperties" in result:
+            raise refusal("propertyNames", "can be enforced only as one enum or one pattern")
+        value, declared = result.get("additionalProperties", True), result.get("properties", {})
+        if "pattern" not in limits:
+            keys = [key for key in self._document.values(names) or () if isinstance(key, str)]
+            result["properties"] = {key: declared.get(key, value) for key in keys}
+        elif declared:
+            raise refusal("propertyNames", "cannot have a pattern beside properties")
+        else:
+            self._add_pattern(result, limits["pattern"], value)
+        result["additionalProperties"] = False
+
+    def _combined(self, schema: dict[str, Any], depth: int, role: _Role) -> dict[str, Any]:
+        parts = [self._schema(part, "allOf", depth, role) for part in field(schema, "allOf", list)]
+        if "$ref" in schema:
+            parts.insert(0, self._reference(schema["$ref"], role))
+        for keyword in ("anyOf", "oneOf"):
+            if schema.get(keyword) is None:
+                continue
+            if not (options := field(schema, keyword, list)):
+                raise refusal(keyword, "is empty")
+            inner = role
+            if keyword == "oneOf":
+                names = unions.discriminators(self._document, schema, role.closes)
+                inner = role._replace(discriminators=role.discriminators | names)
+            parts.append({"anyOf": [self._schema(one, keyword, depth, inner) for one in options]})
+        if len(parts) == 1 and isinstance(parts[0], dict) and parts[0].keys() <= {"$ref", "anyOf"}:
+            return parts[0]
+        return {"allOf": parts} if parts else {}
+
+    def _reference(self, reference: Any, role: _Role) -> dict[str, Any]:
+        target = self._document.resolve(reference)
+        if (reference, role) not in self._names:
+            self._names[reference, role] = name = f"d{len(self._names)}"
+            self._pending.append((name, target, role))
+        return {"$ref": f"#/$defs/{self._names[reference, role]}"}
+
+    def _shares_object(self, schema: dict[str, Any]) -> bool:
+        """Whether several schemas here each describe a part of one object."""
+        parts = [[part] for part in field(schema, "allOf", list)]
+        parts += [field(schema, keyword, list) for keyword in ("anyOf", "oneOf")]
+        if "$ref" in schema:
+            parts.append([self._document.resolve(schema["$ref"])])
+        # Walked to the end, which also refuses a reference that leads only to itself.
+        families = [[r for one in part for r in self._document.relatives(one)] for part in parts]
+        describing = sum(any(_OBJECT_KEYWORDS & one.keys() for one in f) for f in families)
+        return describing > 0 and describing + bool(_OBJECT_KEYWORDS & schema.keys()) > 1
+
+    def _close(self, schema: dict[str, Any], result: dict[str, Any]) -> None:
+        """Keeps the model to the properties that the schema names, unless it invites others."""
+        family = list(self._document.relatives(schema))
+        if any("const" in part or "enum" in part for part in family):
+            return
+        if not any("type" in part for part in family):
+            result["type"] = "object"
+        names = [n for part in family for n in (*field(part, "properties", dict), *required(part))]
+        is_strict = schema.get("unevaluatedProperties") is False
+        if (
+            "additionalProperties" in result
+            or (not is_strict
+            and _invites_more(family, len(set(names))))
+        ):
+            return
+        result["properties"] = dict.fromkeys(names, True) | result.get("properties", {})
+        result["additionalProperties"] = False
+
+
+def _invites_more(family: list[dict[str, Any]], named: int) -> bool:
+    return any(
+        any(part.get(keyword) not in (None, False) for keyword in _OPENING_KEYWORDS)
+        or scalars.counts(part).get("minProperties", 0) > named
+        for part in family
+    )
+
+
+def _refuse_unenforceable(schema: dict[str, Any]) -> None:
+    for keyword in _UNENFORCEABLE:
+        if keyword in schema and not _is_vacuous(keyword, schema):
+            raise refusal(keyword, "is not supported")
+    extra = schema.get("unevaluatedProperties", True)
+    if extra is not True and not (extra is False and "properties" in schema):
+        raise refusal("unevaluatedProperties", "is supported only as false, beside properties")
+
+
+def _is_vacuous(keyword: str, schema: dict[str, Any]) -> bool:
+    if keyword == "uniqueItems":
+        return not schema[keyword] or schema.get("maxItems") in (0, 1)
+    if keyword == "if":
+        return "then" not in schema and "else" not in schema
+    return keyword.startswith("depend") and not schema[keyword]

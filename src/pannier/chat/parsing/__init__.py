@@ -1,0 +1,1 @@
+"""Reading a streamed reply as content, thinking and tool calls."""

@@ -1,0 +1,72 @@
+"""Learning the whole syntax of a model's replies from its template."""
+
+import re
+
+from pannier.chat.parsing.calls import CallSyntax
+from pannier.chat.parsing.harmony import HARMONY
+from pannier.chat.parsing.infer_calls import infer_calls, spelling
+from pannier.chat.parsing.markup import TAG
+from pannier.chat.parsing.named import BARE_JSON, HERMES
+from pannier.chat.parsing.syntax import Syntax, Thinking
+from pannier.chat.templates import probes
+from pannier.chat.templates.go import GoTemplate
+from pannier.chat.templates.jinja import JinjaTemplate
+from pannier.core.conversation import Think
+
+_AROUND_THOUGHT = re.compile(
+    rf"((?:{TAG.pattern})[^<\[]*){probes.THOUGHT}\s*({TAG.pattern})(\s*)", re.DOTALL
+)
+_CLOSING_THINK_TAG = re.compile(r"</[\w:]*think(?:ing)?>|\[/THINK\]")
+
+
+def go_syntax(template: GoTemplate) -> Syntax:
+    opening, closing = template.thinking_tags() or ("", "")
+    thinking = None
+    if opening.strip() and closing.strip():
+        thinking = Thinking(opening.lstrip(), closing.strip(), closing[len(closing.rstrip()) :])
+    calls = (infer_calls(template.render) or BARE_JSON) if "Tools" in template.names else None
+    return Syntax(thinking, calls)
+
+
+def jinja_syntax(template: JinjaTemplate) -> Syntax:
+    if "<|channel|>" in template.source and "<|message|>" in template.source:
+        return HARMONY
+    return Syntax(_jinja_thinking(template), _jinja_calls(template))
+
+
+def _jinja_calls(template: JinjaTemplate) -> CallSyntax | None:
+    if spelling(template.transcript, probes.CALL):
+        return infer_calls(template.transcript)
+    # The template never renders a call, but may still describe one when it lists the tools.
+    prompt = probes.attempt(lambda: template.render([probes.USER], probes.TOOLS, None))
+    if probes.TOOL.name not in prompt:
+        return None
+    if HERMES.marker in prompt:
+        return HERMES
+    tag = re.search(r"<\|tool_call\|>", prompt)
+    return CallSyntax(tag[0], BARE_JSON.body, "") if tag else BARE_JSON
+
+
+def _jinja_thinking(template: JinjaTemplate) -> Thinking | None:
+    def prompt(think: Think) -> str:
+        return probes.attempt(lambda: template.render([probes.USER], (), think))
+
+    if not (tags := _rendered_tags(template) or _mentioned_tags(template.source)):
+        return None
+    opening, closing, onward = tags
+    habitual = prompt(True) != prompt(False) or opening.strip() in prompt(True)
+    return Thinking(opening, closing, onward, habitual)
+
+
+def _rendered_tags(template: JinjaTemplate) -> tuple[str, str, str] | None:
+    # Some templates keep a thought only while the calls that it led to are being answered.
+    for turn in (probes.THOUGHTFUL, probes.calling(probes.CALL, thinking=probes.THOUGHT)):
+        text = probes.attempt(lambda: template.transcript([probes.USER, turn], (), True))  # noqa: B023
+        if found := _AROUND_THOUGHT.search(text):
+            return found[1], found[2], found[3]
+    return None
+
+
+def _mentioned_tags(source: str) -> tuple[str, str, str] | None:
+    found = _CLOSING_THINK_TAG.search(source)
+    return found and (found[0].replace("/", ""), found[0], "")

@@ -1,0 +1,150 @@
+"""Reading text that has not all arrived yet.
+
+A parser is a generator that reads as if it had the whole reply, and yields whenever the reader
+must wait for more. So where the chunks break cannot change the result. Nothing is read twice.
+"""
+
+import functools
+import re
+from collections.abc import Callable, Generator
+from typing import TypeVar
+
+T = TypeVar("T")
+Reading = Generator[None, None, T]
+Sink = Callable[[str], object]
+
+SPACE = re.compile(r"\s*")
+_PLAIN_JSON = re.compile(r'[^"{}\[\]]*')
+_PLAIN_STRING = re.compile(r'[^"\\]*')
+
+
+class MismatchError(Exception):
+    """The text is not what the parser took it for."""
+
+
+class Reader:
+    def __init__(self) -> None:
+        self._text = ""
+        self._at = 0
+        self._ended = False
+        self._recording: list[str] | None = None
+
+    def append(self, text: str) -> None:
+        self._text = self._text[self._at :] + text
+        self._at = 0
+
+    def end(self) -> None:
+        self._ended = True
+
+    def record(self) -> None:
+        """Starts keeping what is read, to hand it back should it turn out to be plain text."""
+        self._recording = []
+
+    def recorded(self) -> str:
+        pieces, self._recording = self._recording, None
+        return "".join(pieces or ())
+
+    def take(self, count: int) -> str:
+        piece = self._text[self._at : self._at + count]
+        self._at += len(piece)
+        if self._recording is not None:
+            self._recording.append(piece)
+        return piece
+
+    def has_more(self) -> Reading[bool]:
+        while self._at == len(self._text) and not self._ended:
+            yield
+        return self._at < len(self._text)
+
+    def sees(self, text: str) -> Reading[bool]:
+        while True:
+            ahead = self._text[self._at : self._at + len(text)]
+            if ahead == text or self._ended or not text.startswith(ahead):
+                return ahead == text
+            yield
+
+    def accept(self, text: str) -> Reading[bool]:
+        if seen := (yield from self.sees(text)):
+            self.take(len(text))
+        return seen
+
+    def expect(self, text: str) -> Reading[None]:
+        if not (yield from self.accept(text)):
+            raise MismatchError
+
+    def span(self, run: re.Pattern[str]) -> Reading[str]:
+        """Reads a run of characters of one class."""
+        pieces = []
+        while (yield from self.has_more()):
+            found = run.match(self._text, self._at)
+            pieces.append(self.take(len(found[0]) if found else 0))
+            if self._at < len(self._text):
+                break
+        return "".join(pieces)
+
+    def stream_until(self, markers: tuple[str, ...], sink: Sink) -> Reading[str]:
+        """Passes text on up to the first marker, left unread. Returns it, or "" at the end."""
+        while True:
+            found = _any_of(markers).search(self._text, self._at)
+            undecided = len(self._text) if self._ended else self._partial_marker(markers)
+            decided = found is not None and found.start() < undecided
+            stop = found.start() if found and decided else undecided
+            if stop > self._at:
+                sink(self.take(stop - self._at))
+            if found and decided:
+                return found[0]
+            if self._ended:
+                return ""
+            yield
+
+    def until(self, *markers: str) -> Reading[str]:
+        """The text before the first marker, which must come and is left unread."""
+        pieces: list[str] = []
+        if not (yield from self.stream_until(markers, pieces.append)):
+            raise MismatchError
+        return "".join(pieces)
+
+    def _partial_marker(self, markers: tuple[str, ...]) -> int:
+        """Where the end of the text could be the start of a marker."""
+        end = len(self._text)
+        longest = max(map(len, markers), default=0)
+        beginnings = _beginnings(markers)
+        starts = range(max(self._at, end - longest + 1), end)
+        return next((start for start in starts if self._text[start:] in beginnings), end)
+
+    def json_string(self) -> Reading[str]:
+        """The text of the JSON string that starts here."""
+        pieces = [self.take(1)]
+        while True:
+            pieces.append((yield from self.span(_PLAIN_STRING)))
+            pieces.append(stop := (yield from self._char()))
+            if stop == '"':
+                return "".join(pieces)
+            pieces.append((yield from self._char()))
+
+    def json_object(self) -> Reading[str]:
+        """The text from the brace that starts here to the one that balances it."""
+        pieces, depth = [self.take(1)], 1
+        while depth:
+            pieces.append((yield from self.span(_PLAIN_JSON)))
+            if (yield from self.sees('"')):
+                pieces.append((yield from self.json_string()))
+            else:
+                pieces.append(bracket := (yield from self._char()))
+                depth += 1 if bracket in "{[" else -1
+        return "".join(pieces)
+
+    def _char(self) -> Reading[str]:
+        if not (yield from self.has_more()):
+            raise MismatchError
+        return self.take(1)
+
+
+@functools.lru_cache(maxsize=256)
+def _any_of(markers: tuple[str, ...]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(markers, key=len, reverse=True))) or "(?!)")
+
+
+@functools.lru_cache(maxsize=256)
+def _beginnings(markers: tuple[str, ...]) -> frozenset[str]:
+    return frozenset(marker[:length] for marker in markers for length in range(1, len(marker)))

@@ -1,0 +1,69 @@
+"""Gemma 4, in which calls, their results and the answer all belong to one turn of the model."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from pannier.chat.history import link_results
+from pannier.chat.parsing.gemma_calls import GemmaCall
+from pannier.chat.parsing.named import GEMMA
+from pannier.core.conversation import Message, Think, Tool
+
+_END = "<turn|>\n"
+_spell = GemmaCall().spell
+
+
+def render(messages: Sequence[Message], tools: Sequence[Tool], think: Think, *, large: bool) -> str:
+    messages = link_results(messages)
+    system = "<|think|>\n" if think else ""
+    if messages and messages[0].role == "system":
+        system += messages.pop(0).content.strip()
+    system += "".join(map(_declaration, tools))
+    turns = [f"<|turn>system\n{system}"] if system else []
+    runs = [list(run) for _, run in itertools.groupby(messages, _is_models)]
+    for run in runs:
+        if _is_models(run[0]):
+            turns.append("<|turn>model\n" + "".join(_step(m, run is runs[-1]) for m in run))
+        else:
+            turns += (f"<|turn>{message.role}\n{message.content.strip()}" for message in run)
+    if not messages or not _is_models(messages[-1]):
+        # The large models think unless shown an empty thought.
+        turns.append("<|turn>model\n" + ("<|channel>thought\n<channel|>" * (large and not think)))
+    return "<bos>" + _END.join(turns)
+
+
+def _is_models(message: Message) -> bool:
+    return message.role in ("assistant", "tool")
+
+
+def _step(message: Message, is_current: bool) -> str:
+    if message.role == "tool":
+        response = _spell({"value": message.content})
+        return (
+            f"<|tool_response>response:{message.tool_name or 'unknown'}{response}<tool_response|>"
+        )
+    keeps_thought = is_current and message.thinking and message.tool_calls
+    thought = f"<|channel>thought\n{message.thinking}\n<channel|>" if keeps_thought else ""
+    return thought + message.content.strip() + "".join(map(GEMMA.write, message.tool_calls))
+
+
+def _declaration(tool: Tool) -> str:
+    fields = f"description:{_spell(tool.description)}"
+    if tool.parameters:
+        fields += f",parameters:{_spell(_schema({'type': 'object', **tool.parameters}))}"
+    return f"<|tool>declaration:{tool.name}{{{fields}}}<tool|>"
+
+
+def _schema(schema: Any) -> dict[str, Any]:
+    """The keywords that Gemma was trained to read, with types in capitals."""
+    if not isinstance(schema, dict):
+        return {}
+    kept = {k: schema[k] for k in ("description", "enum", "nullable", "required") if schema.get(k)}
+    if isinstance(members := schema.get("properties"), dict) and members:
+        kept["properties"] = {name: _schema(member) for name, member in members.items()}
+    if schema.get("items"):
+        kept["items"] = _schema(schema["items"])
+    kinds = schema.get("type")
+    if not kinds and isinstance(options := schema.get("anyOf"), list):
+        kinds = [one["type"] for one in options if isinstance(one, dict) and "type" in one]
+    return {**kept, "type": str(kinds or "").upper()}

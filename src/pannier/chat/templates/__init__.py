@@ -1,0 +1,1 @@
+"""Running the Go and Jinja templates that come with models."""
