@@ -37,9 +37,9 @@ def scaling_keys(rope: Rope, context_length: int, architecture: str) -> Keys:
     if rope.partial_rotary_factor != 1:
         raise unsupported("partial rotary embeddings")
     # Dynamic scaling does nothing within the trained length.
-    if rope.method in ("default", "dynamic") or (
-        rope.method == "llama3" and architecture == "llama"
-    ):
+    if rope.method in ("default", "dynamic"):
+        return {}
+    if (rope.method, architecture) == ("llama3", "llama"):
         return {}
     keys: Keys = {"rope.scaling.type": rope.method, "rope.scaling.factor": rope.factor}
     if rope.method == "linear":
