@@ -40,7 +40,7 @@ class Downloader:
         self._streams = max(1, streams)
 
     async def reserve(self, files: Sequence[RemoteFile], room: int = 0) -> int:
-        """Hold the blobs and check for disk space, with `room` to spare. Gives the bytes to fetch."""
+        """Hold the blobs and check that they fit with `room` to spare. Gives the bytes to fetch."""
         await self._change.hold(*(file.digest for file in files))
         unique = {file.digest: file for file in files}.values()
         missing = await in_thread(lambda: sum(_missing(self._store, file) for file in unique))

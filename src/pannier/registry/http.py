@@ -51,6 +51,7 @@ class Host:
     def __init__(self, client: httpx.AsyncClient, url: str) -> None:
         self.url = httpx.URL(url)
         self.token = ""
+        self.stall_seconds = STALL_SECONDS
         self._client = client
 
     async def authenticate(self, refusal: httpx.Response) -> bool:
@@ -109,7 +110,10 @@ class Host:
         # httpx drops this header again when a redirect leaves the host.
         if self.token and self.owns(url):
             headers = {"Authorization": f"Bearer {self.token}", **headers}
-        request = self._client.build_request(method, url, headers=headers, content=body and body())
+        timeout = httpx.Timeout(self.stall_seconds, pool=None)
+        request = self._client.build_request(
+            method, url, headers=headers, content=body and body(), timeout=timeout
+        )
         return await self._client.send(request, stream=True, follow_redirects=body is None)
 
     async def _refusal(self, response: httpx.Response) -> RemoteError:
@@ -154,7 +158,6 @@ async def connect() -> AsyncIterator[httpx.AsyncClient]:
             httpx.AsyncClient,
             # Byte ranges count the bytes as stored.
             headers={"User-Agent": _USER_AGENT, "Accept-Encoding": "identity"},
-            timeout=httpx.Timeout(STALL_SECONDS, pool=None),
             # As in Go, loopback never goes through a proxy.
             mounts=dict.fromkeys(("all://localhost", "all://127.0.0.1", "all://[::1]")),
         )
@@ -167,7 +170,7 @@ async def connect() -> AsyncIterator[httpx.AsyncClient]:
 async def retrying(
     attempt: Callable[[], Awaitable[T]], tries: int, advance: Callable[[], int] = lambda: 0
 ) -> T:
-    """Retry transient failures with back-off. The count starts again when `advance` sets a record."""
+    """Retry transient failures with back-off, counting afresh when `advance` sets a record."""
     failures, record = 0, advance()
     while True:
         try:

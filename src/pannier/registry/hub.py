@@ -40,10 +40,13 @@ class Hub(Host):
             raise BadRequestError(f"HF_ENDPOINT must be an http(s) URL, not {self.origin!r}")
         super().__init__(client, f"{self.origin}/")
         self.name, self.token = name, token
+        with contextlib.suppress(ValueError):
+            patience = float(read_variable("HF_HUB_DOWNLOAD_TIMEOUT"))
+            self.stall_seconds = max(self.stall_seconds, patience)
 
     async def files(self) -> dict[str, HubFile]:
         url = f"api/models/{self.name.repository}/tree/main?recursive=true"
-        files = {}
+        files: dict[str, HubFile] = {}
         for _ in range(_MOST_PAGES):
             response, page = await self.fetch("GET", url)
             try:

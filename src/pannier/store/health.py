@@ -25,10 +25,10 @@ async def find_damage(store: Store, *, verify: bool) -> list[str]:
             flaws[digest] = f"blob {layer.short} does not match its digest"
     problems = [f"{error} (until then, no blob is deleted)" for error in unreadable]
     for entry in entries:
-        found = [flaw for layer in entry.manifest.blobs if (flaw := flaws[layer.digest])]
+        found = ", ".join(flaw for layer in entry.manifest.blobs if (flaw := flaws[layer.digest]))
         # A model that was removed while we looked has lost its blobs rightly.
-        if found and await in_thread(entry.is_current):
-            problems.append(str(DamagedError(entry.name, ", ".join(found))))
+        if found and entry.is_current():
+            problems.append(str(DamagedError(entry.name, found)))
     return problems
 
 

@@ -30,7 +30,10 @@ class _Message(msgspec.Struct, omit_defaults=True):
 def encode_messages(messages: tuple[Message, ...]) -> bytes:
     def stored(message: Message) -> _Message:
         calls = [_Call(_Function(c.name, c.arguments), c.id) for c in message.tool_calls]
-        lists = {"images": list(message.images) or None, "tool_calls": calls or None}
+        lists: dict[str, Any] = {
+            "images": list(message.images) or None,
+            "tool_calls": calls or None,
+        }
         return _Message(**msgspec.structs.asdict(message) | lists)
 
     return msgspec.json.encode([stored(message) for message in messages])
@@ -43,7 +46,11 @@ def decode_messages(raw: bytes) -> tuple[Message, ...]:
             for call in message.tool_calls or ()
         )
         images = tuple(message.images or ())
-        changed = {"role": message.role.lower(), "images": images, "tool_calls": calls}
+        changed: dict[str, Any] = {
+            "role": message.role.lower(),
+            "images": images,
+            "tool_calls": calls,
+        }
         return Message(**msgspec.structs.asdict(message) | changed)
 
     return tuple(map(plain, msgspec.json.decode(raw, type=list[_Message] | None) or ()))

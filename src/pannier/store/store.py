@@ -34,6 +34,8 @@ class Store:
         self._orphans = self.private / "orphans"
         self._prune = prune
         self._held: Counter[str] = Counter()
+        # Orphans that only a hold is keeping.
+        self._spared: set[str] = set()
         self._lock = threading.RLock()
 
     def read(self, name: ModelName) -> Entry:
@@ -56,7 +58,9 @@ class Store:
     def release(self, digests: Iterable[str], orphaned: set[str]) -> None:
         with self._lock:
             self._held -= Counter(digests)
-            self._collect(orphaned)
+            freed = self._spared - self._held.keys()
+            self._spared -= freed
+            self._collect(orphaned | freed)
 
     def commit(self, name: ModelName, raw: bytes) -> None:
         """Point a name at a manifest whose blobs are all in place."""
@@ -102,6 +106,7 @@ class Store:
             return
         entries, damage = self.manifests.scan()
         named = {digest for entry in entries for digest in entry.manifest.digests}
+        self._spared |= (candidates - named) & self._held.keys()
         for digest in candidates:
             if digest not in named and (damage or digest in self._held):
                 self.note_orphan(digest)
