@@ -2,12 +2,19 @@
 
 import contextlib
 import ctypes
+import sys
 
 import llama_cpp as llama
 import numpy as np
 from llama_cpp import mtmd_cpp as mtmd
 
 MARKER = mtmd.mtmd_default_marker().decode()
+
+
+@llama.llama_log_callback
+def log_to_stderr(level, text, user_data):
+    """llama-cpp-python's own logger fails on the half characters of a vocabulary's preview."""
+    sys.stderr.write(text.decode(errors="replace"))
 
 
 class Runner:
@@ -114,6 +121,7 @@ class Runner:
 
 @contextlib.contextmanager
 def running(path, *, embeddings=False, vocab_only=False):
+    llama.llama_log_set(log_to_stderr, None)
     llama.llama_backend_init()
     params = llama.llama_model_default_params()
     params.n_gpu_layers, params.vocab_only = 0, vocab_only

@@ -29,9 +29,12 @@ def damaged(name: str, detail: object) -> BadRequestError:
 def parse(name: str, data: bytes, shape: type[T]) -> T:
     try:
         # Python's own parser, as transformers may write Infinity and NaN.
-        return msgspec.convert(json.loads(data), shape)
+        value = msgspec.convert(json.loads(data), shape)
+        # It also admits lone surrogates, which no GGUF string can hold. Encoding finds them.
+        msgspec.json.encode(value)
     except (ValueError, RecursionError) as error:
         raise damaged(name, error) from error
+    return value
 
 
 class Checkpoint:

@@ -43,6 +43,7 @@ class DecoderConfig(msgspec.Struct, kw_only=True):
     sliding_window: Count | None = None
     use_sliding_window: bool = True
     rope_theta: Positive = 10000.0
+    partial_rotary_factor: float = 1.0
     rope_scaling: Rope | None = None
     rope_parameters: Rope | None = None
 
@@ -92,6 +93,8 @@ class Decoder:
             raise unsupported(f"the activation {config.hidden_act!r}")
         if not config.head_width or config.head_width % 2:
             raise unsupported(f"attention heads {config.head_width} wide")
+        if config.partial_rotary_factor != 1 or config.rope.partial_rotary_factor != 1:
+            raise unsupported("partial rotary embeddings")
         keys = self._keys(config)
         tensors = list(self._tensors(config, weights, prefix))
         tokenizer = read_tokenizer(checkpoint, config.vocab_size)

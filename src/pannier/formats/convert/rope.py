@@ -34,8 +34,6 @@ class Rope(msgspec.Struct):
 
 
 def scaling_keys(rope: Rope, context_length: int, architecture: str) -> Keys:
-    if rope.partial_rotary_factor != 1:
-        raise unsupported("partial rotary embeddings")
     # Dynamic scaling does nothing within the trained length.
     if rope.method in ("default", "dynamic"):
         return {}

@@ -18,6 +18,8 @@ from pannier.formats.rewrite import Rewrite
 
 __all__ = ["ImageStyle", "has_vision", "image_style", "projector_view", "text_view"]
 
+_SYMPTOMS = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, struct.error)
+
 
 def text_view(path: Path) -> Rewrite | None:
     """None if llama.cpp loads the file as it is. Reads no tensor data."""
@@ -80,7 +82,7 @@ def _refusing_oddities(header: Header) -> Iterator[None]:
     """The families take a file's keys and shapes at their word; this is where a lie surfaces."""
     try:
         yield
-    except (LookupError, TypeError, ValueError, ArithmeticError, struct.error) as error:
+    except _SYMPTOMS as error:
         problem = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
         raise BadRequestError(
             f"this {header.architecture} file is not laid out as Ollama's are ({problem}); "
