@@ -59,6 +59,13 @@ def test_the_hubs_own_manifest_is_used_when_it_names_the_same_file(shelf, hub):
     assert shelf.manifest("m").read_bytes() == hub.manifests["me/m:latest"]
 
 
+def test_a_malformed_token_is_refused_without_being_shown(shelf, hub, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "secret\né")
+    with pytest.raises(PannierError, match="stray characters") as refusal:
+        shelf.pull("hf.co/me/m", False)
+    assert "secret" not in str(refusal.value)
+
+
 def test_refusals_list_what_there_is(shelf, hub):
     name = hub.host("me/m", {"m-Q4_K_M.gguf": gguf(), **dict(list(shards(2).items())[:1])})
     with pytest.raises(NotFoundError, match="has no Q5_0; it has Q4_K_M, Q8_0"):

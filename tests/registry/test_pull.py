@@ -53,6 +53,7 @@ def test_a_broken_pull_resumes_after_a_restart_a_day_later(shelf, registry, name
     with pytest.raises(PannierError, match=f"connection to {registry.address} failed"):
         Shelf(shelf.root, max_transfer_streams=1).pull(name, True)
     assert (shelf.names(), shelf.health(True)) == ([], [])
+    assert any("4 MiB are unfinished" in notice for notice in shelf.notices())
     for file in shelf.root.glob("blobs/*"):
         os.utime(file, (0, 0))
     registry.allowance, registry.bytes_served, registry.ranges = None, 0, honours_ranges
@@ -203,7 +204,7 @@ def test_we_never_sign_in_to_another_host(shelf, registry, storage, name):
     assert storage.requests == []
 
 
-def test_a_proxy_is_used_for_all_but_loopback(shelf, registry, name, monkeypatch, storage):
+def test_a_proxy_is_used_for_all_but_loopback(shelf, registry, name, monkeypatch):
     for variable in ("no_proxy", "NO_PROXY", "HTTP_PROXY"):
         monkeypatch.delenv(variable, raising=False)
     monkeypatch.setenv("http_proxy", registry.url)
@@ -220,6 +221,9 @@ def test_refusals_say_what_to_do(shelf, registry, name):
         shelf.pull(f"http://{name}", False)
     with pytest.raises(PannierError, match="--insecure"):
         shelf.pull(name, False)
+    for port in ("99999", "1:2", "x"):
+        with pytest.raises(BadRequestError, match="cannot connect"):
+            shelf.pull(f"127.0.0.1:{port}/me/a", True)
     with pytest.raises(PannierError, match="cloud"):
         shelf.pull(f"{registry.address}/me/a:cloud", True)
     with pytest.raises(BadRequestError, match="no GGUF weights"):

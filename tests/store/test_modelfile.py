@@ -103,6 +103,10 @@ def test_a_missing_file_is_named_and_never_taken_for_a_model(read, tmp_path, wri
         read(f"FROM {written}")
 
 
+def test_a_tag_that_is_a_file_name_is_not_a_path(read):
+    assert read("FROM hf.co/me/m:m-Q8_0.gguf").request.source == "hf.co/me/m:m-Q8_0.gguf"
+
+
 def test_one_shard_brings_the_others(read, tmp_path):
     first, *_, last = files = shards(3)
     for name, data in files.items():

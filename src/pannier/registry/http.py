@@ -4,13 +4,14 @@ import asyncio
 import contextlib
 import json
 import platform
+import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
 import httpx
 
-from pannier.core.errors import PannierError
+from pannier.core.errors import BadRequestError, PannierError
 from pannier.core.version import OLLAMA_VERSION, VERSION
 from pannier.store.disk import in_thread
 from pannier.store.manifest import DOCUMENT_BYTES
@@ -49,7 +50,12 @@ class Host:
     """One remote host. Subclasses say how to authenticate with it and what its refusals mean."""
 
     def __init__(self, client: httpx.AsyncClient, url: str) -> None:
-        self.url = httpx.URL(url)
+        try:
+            self.url = httpx.URL(url)
+            if not 0 < (self.url.port or 1) < 1 << 16:
+                raise ValueError("the port is out of range")
+        except (httpx.InvalidURL, ValueError) as error:
+            raise BadRequestError(f"cannot connect to {url}: {error}") from None
         self.token = ""
         self.stall_seconds = STALL_SECONDS
         self._client = client
@@ -80,7 +86,7 @@ class Host:
                 if response.is_error:
                     raise await self._refusal(response)
                 yield response
-        except (httpx.HTTPError, httpx.InvalidURL) as error:
+        except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
             raise self._unreachable(error) from error
 
     async def fetch(
@@ -109,6 +115,11 @@ class Host:
     ) -> httpx.Response:
         # httpx drops this header again when a redirect leaves the host.
         if self.token and self.owns(url):
+            if not re.fullmatch("[!-~]+", self.token):
+                # httpx would refuse it too, but would quote it in the error.
+                raise RemoteError(
+                    f"the token for {url.host} holds spaces or other stray characters"
+                )
             headers = {"Authorization": f"Bearer {self.token}", **headers}
         timeout = httpx.Timeout(self.stall_seconds, pool=None)
         request = self._client.build_request(

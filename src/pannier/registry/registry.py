@@ -96,7 +96,4 @@ class Published:
 def registry_of(client: httpx.AsyncClient, name: ModelName, insecure: bool) -> Registry:
     if name.scheme == "http" and not insecure:
         raise BadRequestError(f"{name.host} would be reached without encryption; add --insecure")
-    try:
-        return Registry(client, f"{'http' if insecure else 'https'}://{name.host}", name)
-    except (httpx.InvalidURL, UnicodeError) as error:
-        raise BadRequestError(f"{name.host!r} is not a host name: {error}") from None
+    return Registry(client, f"{'http' if insecure else 'https'}://{name.host}", name)

@@ -1,6 +1,8 @@
 """Stored models as /api/tags and /api/show give them."""
 
+import functools
 import json
+import logging
 import math
 from datetime import UTC, datetime
 from typing import Any
@@ -16,12 +18,16 @@ from pannier.store.manifests import DamagedError, Entry
 from pannier.store.messages import encode_messages
 from pannier.store.store import Store
 
+logger = logging.getLogger(__name__)
+
 _CAPABILITY_ORDER = ("completion", "embedding", "rerank", "vision", "tools", "insert", "thinking")
 
 
 def list_models(store: Store) -> list[dict[str, Any]]:
     """Newest first. A model with damaged blobs is listed, so that it can be seen and removed."""
-    entries, _ = store.manifests.scan()
+    entries, damage = store.manifests.scan()
+    for error in damage:
+        _log_once(str(error))
     entries.sort(key=lambda entry: entry.stat.st_mtime_ns, reverse=True)
     return [_listing(store.blobs, entry) for entry in entries if not entry.name.flaw]
 
@@ -60,6 +66,12 @@ def show_model(blobs: Blobs, contents: Contents, verbose: bool) -> dict[str, Any
         "capabilities": known + sorted(able.difference(known)),
         "modified_at": _modified(entry),
     }
+
+
+@functools.lru_cache(maxsize=256)
+def _log_once(problem: str) -> None:
+    """Clients poll the list, and would otherwise fill the log."""
+    logger.warning("Left out of the list: %s", problem)
 
 
 def _listing(blobs: Blobs, entry: Entry) -> dict[str, Any]:

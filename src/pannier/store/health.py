@@ -3,7 +3,8 @@
 import os
 from pathlib import Path
 
-from pannier.store.disk import in_thread, nearest_folder
+from pannier.core.sizes import format_size
+from pannier.store.disk import in_thread, nearest_folder, size_of
 from pannier.store.manifests import DamagedError
 from pannier.store.store import Store
 
@@ -38,6 +39,11 @@ def find_notices(root: Path, service_stores: tuple[Path, ...] = SERVICE_STORES) 
         notices.append(
             f"The store at {root} is read-only to this user: its models are served, "
             "but pull, create, copy and delete are refused."
+        )
+    if unfinished := sum(size_of(file) or 0 for file in root.glob("blobs/sha256-*-partial")):
+        notices.append(
+            f"Downloads of {format_size(unfinished)} are unfinished. Pull them again to resume, "
+            f"or delete {root / 'blobs' / '*-partial*'} to free the space."
         )
     if root.resolve() not in [other.resolve() for other in service_stores]:
         notices += [notice for other in service_stores if (notice := _service_notice(other))][:1]

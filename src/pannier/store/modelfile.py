@@ -22,7 +22,7 @@ from pannier.store.names import parse_name
 _ROLES = ("system", "user", "assistant")
 _LAST_WINS = ("TEMPLATE", "SYSTEM", "RENDERER", "PARSER", "REQUIRES")
 _BOOLEANS = dict.fromkeys(("true", "t", "1"), True) | dict.fromkeys(("false", "f", "0"), False)
-_PATH_LIKE = re.compile(r"^[.~/]|\\|^[a-z]:/|\.(gguf|safetensors|bin)$", re.IGNORECASE)
+_PATH_LIKE = re.compile(r"^[.~/]|\\|^[a-z]:/|^[^:]*\.(gguf|safetensors|bin)$", re.IGNORECASE)
 _SWALLOWED = re.compile(rf"^({'|'.join(KEYWORDS)}) ", re.MULTILINE)
 
 
