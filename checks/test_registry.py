@@ -70,8 +70,8 @@ def prompts(url, model):
 def test_a_store_that_ollama_wrote_is_described_as_ollama_does(reference_store, tmp_path):
     def described(url):
         shown = call(url, "show", model="smol135:q8")
-        fields = ("template", "parameters", "details", "tensors", "capabilities")
-        return listed(url), {field: shown[field] for field in fields}, shown["model_info"].keys()
+        fields = ("template", "parameters", "details", "tensors", "capabilities", "model_info")
+        return listed(url), {field: shown[field] for field in fields}
 
     with ollama_server(reference_store, tmp_path / "ollama") as ollama:
         expected = described(ollama)

@@ -4,6 +4,7 @@ import functools
 import json
 import logging
 import math
+from array import array
 from datetime import UTC, datetime
 from typing import Any
 
@@ -96,11 +97,19 @@ def _modified(entry: Entry) -> str:
 
 
 def _information(shards: list[Header], verbose: bool) -> dict[str, Any]:
-    metadata = {key: _plain(value) for key, value in shards[0].metadata.items()}
+    metadata = {key: _shortest(_plain(value)) for key, value in shards[0].metadata.items()}
     metadata["general.parameter_count"] = sum(shard.parameter_count for shard in shards)
     if not verbose:
         metadata.pop("tokenizer.chat_template", None)
     return dict(sorted(metadata.items()))
+
+
+def _shortest(value: object) -> object:
+    """A 32-bit float as its author wrote it: 1e-05, not 9.999999747378752e-06."""
+    if not isinstance(value, float):
+        return value
+    roundings = (float(f"{value:.{digits}g}") for digits in range(1, 10))
+    return next((short for short in roundings if array("f", [short])[0] == value), value)
 
 
 def _plain(value: object) -> object:

@@ -101,8 +101,8 @@ def explained(store: Path) -> Iterator[None]:
             raise PannierError(message, 507) from error
         if error.errno in (errno.EROFS, errno.EACCES, errno.EPERM):
             raise PannierError(
-                f"the store at {store} is read-only or closed to this user ({cause}); fix its permissions, "
-                "or set OLLAMA_MODELS to a folder that you can write",
+                f"the store at {store} is read-only or closed to this user ({cause}); "
+                "fix its permissions, or set OLLAMA_MODELS to a folder that you can write",
                 403,
             ) from error
         raise PannierError(f"cannot use {error.filename or store}: {cause}") from error
