@@ -73,4 +73,4 @@ def test_a_listing_imports_nothing_heavy(scripted, script):
     log = scripted("list", PYTHONPROFILEIMPORTTIME="1").stderr
     imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
     assert "typer" in imported
-    assert not imported & {"httpx", "rich", "prompt_toolkit", "numpy", "starlette", "asyncio"}
+    assert not imported & {"httpx", "rich", "prompt_toolkit", "pydantic", "numpy", "asyncio"}

@@ -59,10 +59,13 @@ def execute(arguments: list[str]) -> int:
 
 
 def _dispatch(arguments: list[str]) -> int:
-    # Importing only the command that runs is what keeps `pannier list` quick.
     every = COMMANDS | HIDDEN
-    named = bool(arguments) and arguments[0] in every and arguments[0] != "help"
-    command = typer.main.get_command(_application(arguments[:1] if named else every))
+    if arguments and arguments[0] in every.keys() - {"help"}:
+        # Loading only the command that runs is what keeps `pannier list` quick.
+        app = _application(arguments[:1], completion=False)
+    else:
+        app = _application(every, completion=True)
+    command = typer.main.get_command(app)
     return command.main(_spelled_out(arguments), "pannier", standalone_mode=False) or ExitCode.OK
 
 
@@ -72,8 +75,9 @@ def _spelled_out(arguments: list[str]) -> list[str]:
     return flags + arguments[end:]
 
 
-def _application(names: Iterable[str]) -> typer.Typer:
+def _application(names: Iterable[str], *, completion: bool) -> typer.Typer:
     app = typer.Typer(
+        add_completion=completion,
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     )
@@ -81,7 +85,8 @@ def _application(names: Iterable[str]) -> typer.Typer:
     for name in names:
         module, function = (COMMANDS | HIDDEN)[name].split(".")
         command = getattr(importlib.import_module(f"pannier.cli.commands.{module}"), function)
-        app.command(name, hidden=name in HIDDEN)(command)
+        settings = {"allow_extra_args": module == "listing"}
+        app.command(name, hidden=name in HIDDEN, context_settings=settings)(command)
     return app
 
 

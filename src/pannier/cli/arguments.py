@@ -19,8 +19,5 @@ def stored_names() -> list[str]:
 
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", autocompletion=stored_names)]
-Prefix = Annotated[
-    str, typer.Argument(metavar="PREFIX", help="Only names that begin so", show_default=False)
-]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON")]
 Insecure = Annotated[bool, typer.Option("--insecure", help="Reach the registry by plain HTTP")]

@@ -1,6 +1,12 @@
-"""`pannier list` and `pannier ps`. Ollama's columns come first, in its order."""
+"""`pannier list` and `pannier ps`. Ollama's columns come first, in its order.
 
-from pannier.cli.arguments import AsJson, Prefix
+Prefixes arrive as extra arguments: for a declared one Typer imports pydantic, which would add half
+again to a listing's time.
+"""
+
+import typer
+
+from pannier.cli.arguments import AsJson
 from pannier.cli.client import Json
 from pannier.cli.connection import running_server
 from pannier.cli.output import columns, say, say_json
@@ -9,18 +15,24 @@ from pannier.cli.units import relative_time
 from pannier.core.sizes import format_size
 
 
-def stored(prefix: Prefix = "", as_json: AsJson = False) -> None:
-    """List stored models (also `ls`)."""
-    models = _matching(stored_models(), prefix)
+def stored(context: typer.Context, as_json: AsJson = False) -> None:
+    """List stored models (also `ls`).
+
+    `pannier list PREFIX` lists those whose names begin so.
+    """
+    models = _matching(stored_models(), context.args)
     if as_json:
         say_json(models)
     else:
         say(*columns([["NAME", "ID", "SIZE", "MODIFIED"], *map(_stored_row, models)]))
 
 
-def loaded(prefix: Prefix = "", as_json: AsJson = False) -> None:
-    """List loaded models, with their measured memory."""
-    models = _matching(running_server().get("/api/ps")["models"], prefix)
+def loaded(context: typer.Context, as_json: AsJson = False) -> None:
+    """List loaded models, with their measured memory.
+
+    `pannier ps PREFIX` lists those whose names begin so.
+    """
+    models = _matching(running_server().get("/api/ps")["models"], context.args)
     if as_json:
         say_json(models)
         return
@@ -31,8 +43,9 @@ def loaded(prefix: Prefix = "", as_json: AsJson = False) -> None:
     say(*columns([["NAME", "ID", "SIZE", "PROCESSOR", "CONTEXT", "UNTIL", *sizes], *rows]))
 
 
-def _matching(models: list[Json], prefix: str) -> list[Json]:
-    return [model for model in models if model["name"].lower().startswith(prefix.lower())]
+def _matching(models: list[Json], prefixes: list[str]) -> list[Json]:
+    wanted = tuple(prefix.lower() for prefix in prefixes) or ""
+    return [model for model in models if model["name"].lower().startswith(wanted)]
 
 
 def _identity(model: Json) -> list[str]:

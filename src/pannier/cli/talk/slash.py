@@ -25,7 +25,7 @@ _HELP = {
     "/set nowordwrap": "Leave lines whole; /set wordwrap wraps them",
     "/set nohistory": "Keep input off the disk; /set history saves it",
     "/show info": "Describe the model",
-    "/show PART": f"Print its {', '.join(PARTS)}",
+    "/show PART": ", ".join(PARTS).capitalize(),
     "/load MODEL": "Switch to a model or a saved chat",
     "/save MODEL": "Save this chat as a model",
     "/clear": "Forget the messages so far",
