@@ -1,5 +1,6 @@
 """Files that real Ollama converted, rewritten for llama.cpp and compared with Ollama's output."""
 
+import base64
 import json
 
 import pytest
@@ -7,12 +8,17 @@ from PIL import Image
 
 from pannier.formats.dialects import has_vision, image_style, projector_view, text_view
 from pannier.formats.gguf import read_header
+from tests.formats import recent_families
+from tests.formats.forward import cosine
 from tests.formats.llama_runner import MARKER, running
+from tests.formats.real_ollama import real_ollama
 from tests.support.reference import REFERENCE, SHARED
+from tests.support.tiny_checkpoints import files_in
 
 FOLDER = SHARED / "dialects"
 WITH_IMAGE_CASE = ["gemma3", "mistral3", "llama4", "qwen3vl", "qwen3vlmoe"]
 FAMILIES = [*WITH_IMAGE_CASE, "qwen25vl", "gptoss"]
+PROMPTS = ["Why is the sky blue?", "She said, it's fine 12345 if x>=10: print(a)", "a b c " * 30]
 
 
 def written(view, destination):
@@ -87,3 +93,74 @@ def test_ollamas_llama_and_bert_files_load_as_they_are():
         with blob.open("rb") as file:
             if file.read(4) == b"GGUF":
                 assert (text_view(blob), projector_view(blob)) == (None, None)
+
+
+@pytest.fixture(scope="module")
+def ollama(tmp_path_factory):
+    with real_ollama(tmp_path_factory.mktemp("ollama")) as client:
+        yield client
+
+
+def assert_same_next_token_odds(model, used, reply):
+    assert used == reply["prompt_eval_count"]
+    _, logprobs = next(model.greedy(1))
+    ours = [(model.text([token]).strip(), logprobs[token]) for token in logprobs.argsort()[-20:]]
+    for top in reply["logprobs"][0]["top_logprobs"]:
+        assert (top["token"].strip(), pytest.approx(top["logprob"], abs=0.05)) in ours
+
+
+@pytest.mark.parametrize("family", ["qwen35", "qwen35moe", "gemma4", "gemma4moe"])
+def test_text_of_a_checkpoint_that_ollama_converts_now(family, ollama, tmp_path):
+    write = recent_families.write_qwen35 if "qwen" in family else recent_families.write_gemma4
+    write(tmp_path, experts=family.endswith("moe"))
+    blob = ollama.create(family, files_in(tmp_path))
+    with running(written(text_view(blob), tmp_path / "text")) as model:
+        for prompt in PROMPTS:
+            tokens = model.tokenize(prompt)
+            model.reset()
+            model.feed(tokens)
+            assert_same_next_token_odds(model, len(tokens), ollama.next_token(family, prompt))
+
+
+def test_qwen35_image(ollama, tmp_path):
+    recent_families.write_qwen35(tmp_path, experts=False)
+    blob = ollama.create("qwen35", files_in(tmp_path))
+    picture = FOLDER / "image.png"
+    images = [base64.b64encode(picture.read_bytes()).decode()]
+    reply = ollama.next_token("qwen35", "why[img-0]is the sky", images=images)
+    projector = written(projector_view(blob), tmp_path / "projector")
+    with running(written(text_view(blob), tmp_path / "text")) as model:
+        image, style = Image.open(picture).convert("RGB"), image_style(read_header(blob))
+        used = model.feed_with_image(projector, f"why{MARKER}is the sky", image, style)
+        assert_same_next_token_odds(model, used, reply)
+
+
+def test_gemma4_takes_an_image_though_there_is_no_reference_for_its_output(ollama, tmp_path):
+    recent_families.write_gemma4(tmp_path, experts=False)
+    blob = ollama.create("gemma4", files_in(tmp_path))
+    projector = written(projector_view(blob), tmp_path / "projector")
+    image = Image.open(FOLDER / "image.png").convert("RGB")
+    with running(written(text_view(blob), tmp_path / "text")) as model:
+        assert model.feed_with_image(projector, MARKER, image, image_style(read_header(blob))) > 70
+
+
+def test_embeddinggemma(ollama, tmp_path):
+    blob = ollama.create("embeddinggemma", {"m.gguf": recent_families.embeddinggemma(tmp_path)})
+    reply = ollama.post("embed", model="embeddinggemma", input=PROMPTS, options={"num_thread": 1})
+    with running(written(text_view(blob), tmp_path / "text"), embeddings=True) as model:
+        for prompt, expected in zip(PROMPTS, reply["embeddings"], strict=True):
+            assert cosine(model.pooled(model.tokenize(prompt), len(expected)), expected) >= 0.999
+
+
+@pytest.mark.parametrize("family", ["gemma3", "mistral3", "qwen3vl"])
+def test_a_file_that_ollama_quantized_still_sees_the_image(family, ollama, tmp_path):
+    blob = ollama.create(f"{family}-q8", {"m.gguf": FOLDER / f"{family}.gguf"}, quantize="q8_0")
+    header = read_header(blob)
+    assert header.file_type == "Q8_0"
+    projector = written(projector_view(blob), tmp_path / "projector")
+    (case,) = cases(family, image=True)
+    image = Image.open(FOLDER / case["image"]).convert("RGB")
+    with running(written(text_view(blob), tmp_path / "text")) as model:
+        prompt = case["prompt"].replace("[img-0]", MARKER)
+        model.feed_with_image(projector, prompt, image, image_style(header))
+        assert model.logits().argmax() == case["tokens"][0]

@@ -1,10 +1,7 @@
 """Imported checkpoints against independent references: real Ollama, NumPy and a drawn picture."""
 
-import hashlib
 import json
 
-import httpx
-import numpy as np
 import pytest
 from PIL import Image, ImageDraw
 from safetensors.numpy import load_file
@@ -14,10 +11,10 @@ from pannier.formats.convert import convert
 from pannier.formats.dialects import ImageStyle
 from pannier.formats.gguf import read_header
 from tests.formats.corpus import CORPUS
-from tests.formats.forward import cross_encoder_score
+from tests.formats.forward import cosine, cross_encoder_score
 from tests.formats.llama_runner import MARKER, running
+from tests.formats.real_ollama import real_ollama
 from tests.support.checkpoints import MINILM, SMOL, checkpoint
-from tests.support.reference import REFERENCE, copy_store, ollama_server
 from tests.support.tiny_checkpoints import convert_folder, files_in, write_json
 
 CROSS_ENCODER = "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -33,40 +30,16 @@ DOCUMENTS = [
 
 @pytest.fixture(scope="module")
 def ollama(tmp_path_factory):
-    root = tmp_path_factory.mktemp("ollama")
-    store = copy_store(REFERENCE / "store", root / "store")
-    with (
-        ollama_server(store, root / "home") as url,
-        httpx.Client(base_url=url, timeout=120, trust_env=False) as client,
-    ):
+    with real_ollama(tmp_path_factory.mktemp("ollama")) as client:
         yield client
-
-
-def post(ollama, route, **body):
-    response = ollama.post(f"/api/{route}", json={"stream": False, **body})
-    assert response.is_success, response.text
-    return response.json()
-
-
-def create(ollama, name, files):
-    digests = {}
-    for file, path in files.items():
-        data = path.read_bytes()
-        digests[file] = "sha256:" + hashlib.sha256(data).hexdigest()
-        ollama.post(f"/api/blobs/{digests[file]}", content=data).raise_for_status()
-    post(ollama, "create", model=name, files=digests)
-
-
-def cosine(a, b):
-    return np.dot(a, b) / np.linalg.norm(a) / np.linalg.norm(b)
 
 
 def test_ollama_runs_our_llama_with_the_right_tokens(ollama, tmp_path):
     path = convert_folder(checkpoint(SMOL), tmp_path).model
-    create(ollama, "ours", {"model.gguf": path})
+    ollama.create("ours", {"model.gguf": path})
     prompt = "In 1969,    the capital of France was"
     options = {"temperature": 0, "repeat_penalty": 1, "num_predict": 4, "num_thread": 1}
-    reply = post(ollama, "generate", model="ours", prompt=prompt, raw=True, options=options)
+    reply = ollama.post("generate", model="ours", prompt=prompt, raw=True, options=options)
     with running(path) as model:
         tokens = model.tokenize(prompt)
         model.feed(tokens)
@@ -76,12 +49,12 @@ def test_ollama_runs_our_llama_with_the_right_tokens(ollama, tmp_path):
 
 def test_minilm_agrees_with_ollamas_import_and_runs_in_ollama(ollama, tmp_path):
     path = convert_folder(checkpoint(MINILM), tmp_path).model
-    create(ollama, "our-minilm", {"model.gguf": path})
+    ollama.create("our-minilm", {"model.gguf": path})
     texts = [QUERY, *DOCUMENTS, CORPUS[2]]
     with running(path, embeddings=True) as model:
         ours = [model.pooled(model.tokenize(text), 384) for text in texts]
     for name in ("minilm", "our-minilm"):
-        theirs = post(ollama, "embed", model=name, input=texts, options={"num_thread": 1})
+        theirs = ollama.post("embed", model=name, input=texts, options={"num_thread": 1})
         assert min(map(cosine, ours, theirs["embeddings"])) >= 0.999, name
 
 

@@ -125,3 +125,7 @@ def attention(q, k, v, visible):
     shares = np.exp(scores - scores.max(-1, keepdims=True))
     mixed = np.einsum("hqk,khd->qhd", shares / shares.sum(-1, keepdims=True), v)
     return mixed.reshape(len(q), -1)
+
+
+def cosine(a, b):
+    return np.dot(a, b) / np.linalg.norm(a) / np.linalg.norm(b)

@@ -19,6 +19,8 @@ from tests.support.tiny_checkpoints import (
     byte_level_tokenizer,
     convert_folder,
     sentencepiece_tokenizer,
+    sequence,
+    split_on,
     write_decoder,
     write_json,
 )
@@ -27,15 +29,6 @@ DIGITS = {"type": "Digits", "individual_digits": True}
 LLAMA2 = {"type": "Sequence", "normalizers": [{"type": "Prepend", "prepend": "▁"}, ESCAPE_SPACES]}
 METASPACE = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": False}
 CHAT = "<|im_start|>user\nWhy is the sky blue?<|im_end|> she said"
-
-
-def sequence(*steps):
-    return {"type": "Sequence", "pretokenizers": list(steps)}
-
-
-def split_on(pattern):
-    split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated"}
-    return sequence(split | {"invert": False}, BYTE_LEVEL | {"use_regex": False})
 
 
 def reference_ids(tokenizer, texts, **options):

@@ -126,6 +126,15 @@ def write_decoder(folder, family="Llama", *, tokenizer=None, dtype="F32", shards
     return config, weights
 
 
+def sequence(*steps):
+    return {"type": "Sequence", "pretokenizers": list(steps)}
+
+
+def split_on(pattern):
+    split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated"}
+    return sequence(split | {"invert": False}, BYTE_LEVEL | {"use_regex": False})
+
+
 def byte_level_tokenizer(pre_tokenizer=BYTE_LEVEL, **model):
     """Its merges cross word boundaries, so that any difference in splitting shows in the ids."""
     printable = [*range(33, 127), *range(161, 173), *range(174, 256)]

@@ -52,9 +52,7 @@ def plan(checkpoint: Checkpoint, base: Header) -> File:
 
 def _tensors(weights: Weights, base: Header, rank: int) -> Iterator[Tensor]:
     modules = {name: module for module, name in PROJECTIONS.items()}
-    head_width = base.get("attention.key_length") or (
-        base.get("embedding_length", 0) // base.get("attention.head_count", 1)
-    )
+    head_width = _head_width(base)
     for tensor in base.tensors:
         match tensor.name.split("."):
             case ["blk", index, name, "weight"] if name in modules:
@@ -68,3 +66,11 @@ def _tensors(weights: Weights, base: Header, rank: int) -> Iterator[Tensor]:
             up = weights.take(f"{source}.lora_B.weight", (tensor.shape[-1], rank))
             yield copied(f"{tensor.name}.lora_a", down)
             yield projection(f"{tensor.name}.lora_b", up, base.architecture, head_width)
+
+
+def _head_width(base: Header) -> int:
+    heads = base.get("attention.head_count")
+    queries = [t.shape[-1] for t in base.tensors if t.name == "blk.0.attn_q.weight"]
+    if not (queries and isinstance(heads, int) and 0 < heads <= queries[0]):
+        raise unsupported("an adapter for a base model whose attention is not laid out as Llama's")
+    return queries[0] // heads

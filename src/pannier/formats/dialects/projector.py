@@ -7,6 +7,7 @@ from pannier.formats.dialects.transforms import as_f32
 
 Normalization = tuple[list[float], list[float]]
 # The mean and standard deviation of each colour.
+UNCHANGED: Normalization = [0.0] * 3, [1.0] * 3
 CENTRED: Normalization = [0.5] * 3, [0.5] * 3
 CLIP: Normalization = [0.48145466, 0.4578275, 0.40821073], [0.26862954, 0.26130258, 0.27577711]
 
