@@ -52,6 +52,15 @@ class Options(msgspec.Struct, frozen=True, omit_defaults=True):
         mine = msgspec.structs.asdict(self)
         return msgspec.structs.replace(base, **{k: v for k, v in mine.items() if v is not None})
 
+    def for_loading(self) -> "Options":
+        """With Ollama's ways of writing "automatic" (0, or -1 for `num_gpu`) turned into unset."""
+        least = {"num_gpu": 0, "main_gpu": 0}
+        least |= dict.fromkeys(
+            ("num_ctx", "num_batch", "num_thread", "num_parallel", "replicas"), 1
+        )
+        automatic = [name for name, low in least.items() if (getattr(self, name) or 0) < low]
+        return msgspec.structs.replace(self, **dict.fromkeys(automatic))
+
 
 # The type of each option, without the `None`.
 OPTION_TYPES: dict[str, Any] = {

@@ -6,6 +6,8 @@ import msgspec
 
 HOST = "host"
 
+IncidentKind = Literal["load", "eviction", "unload", "refusal", "death", "recycle", "warning"]
+
 
 class DevicePlan(msgspec.Struct, frozen=True):
     name: str
@@ -82,7 +84,7 @@ class Incident(msgspec.Struct, frozen=True):
     """One line of the log."""
 
     time: float
-    kind: Literal["load", "eviction", "unload", "refusal", "death", "recycle", "warning"]
+    kind: IncidentKind
     model: str
     text: str
 

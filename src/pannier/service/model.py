@@ -57,6 +57,13 @@ def load_model(blobs: Blobs, contents: Contents) -> Model:
     )
 
 
+def unstored_model(name: str, files: ModelFiles) -> Model:
+    """Enough of a model to plan it, from its headers alone."""
+    header, template = read_header(Path(files.weights[0].path)), chat.TemplateSource()
+    offered = capabilities(Config(), files, header, template)
+    return Model(name, "", files, {}, offered, template, "", (), Options())
+
+
 def model_files(blobs: Blobs, entry: Entry) -> ModelFiles:
     if not entry.manifest.of(Kind.MODEL):
         raise BadRequestError(

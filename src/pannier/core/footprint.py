@@ -1,0 +1,117 @@
+"""What a model is asked to be, where its layers go, and what that costs. Sizes are bytes."""
+
+import msgspec
+
+from pannier.core.options import CacheType
+from pannier.core.plan import HOST
+
+# The most tokens guessed ahead in one step, over all requests. Each costs a row of logits.
+MAX_DRAFT = 8
+
+
+class Facts(msgspec.Struct, frozen=True):
+    """What a model's header and a first dry run say, whatever the options."""
+
+    # Weights of each repeating layer and, last, of the output layer.
+    layers: tuple[int, ...]
+    # The part of each of those that is MoE experts.
+    experts: tuple[int, ...]
+    # The input embedding, which never leaves the host.
+    inputs: int
+    # Every tensor once: a tied head is in both `inputs` and `layers`.
+    weights: int
+    largest_tensor: int
+    tensor_count: int
+    trained_context: int
+    vocabulary: int
+    merges: int
+    width: int
+    feed_forward: int
+    # False for an Ollama dialect, which is translated as it is read.
+    mappable: bool = True
+    # False for encoders such as BERT, which must see a whole input at once.
+    causal: bool = True
+    # Sliding-window and recurrent models keep real memory for each parallel request.
+    state_per_sequence: bool = False
+
+
+class Shape(msgspec.Struct, frozen=True):
+    """The sizes a llama context is created with."""
+
+    cells: int
+    sequences: int
+    batch: int
+    kv_cache_type: CacheType = "f16"
+    flash_attention: bool = True
+    embedding: bool = False
+
+    @property
+    def outputs(self) -> int:
+        """Rows the output buffer must hold."""
+        rows = self.batch if self.embedding else min(self.batch, self.sequences + MAX_DRAFT)
+        return max(rows, self.sequences)
+
+
+class Split(msgspec.Struct, frozen=True):
+    """The host takes the first layers; each device in turn takes its count of the rest."""
+
+    layers: tuple[tuple[str, int], ...] = ()
+    # Layers on a device whose experts stay on the host.
+    host_experts: tuple[int, ...] = ()
+    # Whether the CPU may copy weights into a faster layout, which cannot be paged from disk.
+    repack: bool = True
+
+    @property
+    def device_layers(self) -> int:
+        return sum(count for _, count in self.layers)
+
+
+class Buffers(msgspec.Struct, frozen=True):
+    """llama.cpp's own allocations on one device."""
+
+    weights: int = 0
+    kv: int = 0
+    compute: int = 0
+    # The part of `weights` that is repacked.
+    repacked: int = 0
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.kv + self.compute
+
+
+class Measurement(msgspec.Struct, frozen=True):
+    devices: dict[str, Buffers]
+    # The host buffer of logits or embeddings at its largest.
+    outputs: int = 0
+    # False when the figures come from the header and the log rather than llama.cpp's breakdown.
+    exact: bool = True
+
+
+class Device(msgspec.Struct, frozen=True):
+    """A GPU, or one offered by `pannier node`, as ggml reports it."""
+
+    name: str
+    description: str
+    free: int
+    total: int
+    shares_host_memory: bool = False
+
+    @property
+    def is_remote(self) -> bool:
+        return ":" in self.name
+
+
+def apportion(facts: Facts, split: Split, kv: int) -> dict[str, Buffers]:
+    """Weights by device from the header, with `kv` shared evenly by layer."""
+    if not split.layers:
+        return {HOST: Buffers(facts.weights, kv)}
+    blocks, first = len(facts.layers) - 1, len(facts.layers) - split.device_layers
+    shares = {}
+    for name, count in split.layers:
+        held = range(first, first + count)
+        weights = sum(facts.layers[n] - facts.experts[n] * (n in split.host_experts) for n in held)
+        shares[name] = Buffers(weights, kv * sum(n < blocks for n in held) // blocks)
+        first += count
+    weights = facts.inputs + sum(facts.layers) - sum(share.weights for share in shares.values())
+    return shares | {HOST: Buffers(weights, kv - sum(share.kv for share in shares.values()))}

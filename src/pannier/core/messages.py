@@ -1,0 +1,250 @@
+"""What the server and a worker say to each other. Each frame is (call id, message) in msgpack."""
+
+import struct
+from typing import Literal
+
+import msgspec
+
+from pannier.core.constraint import Constraint
+from pannier.core.events import Logprob, Notice, Usage
+from pannier.core.files import ModelFiles
+from pannier.core.footprint import Buffers, Device, Facts, Measurement, Shape, Split
+
+FRAME_LENGTH = struct.Struct("<I")
+
+
+class _Message(msgspec.Struct, frozen=True, tag=True, array_like=True):
+    pass
+
+
+# Questions that any worker answers, loaded or not.
+
+
+class Ping(_Message, frozen=True):
+    pass
+
+
+class Probe(_Message, frozen=True):
+    rpc: tuple[str, ...]
+
+
+class Inspect(_Message, frozen=True):
+    files: ModelFiles
+
+
+class Measure(_Message, frozen=True):
+    files: ModelFiles
+    shape: Shape
+    split: Split
+
+
+class MeasureProjector(_Message, frozen=True):
+    files: ModelFiles
+    batch: int
+
+
+class Tokenize(_Message, frozen=True):
+    files: ModelFiles
+    text: str
+    # Whether to add the tokens that open and close a prompt, such as BOS.
+    as_prompt: bool
+
+
+class Detokenize(_Message, frozen=True):
+    files: ModelFiles
+    tokens: tuple[int, ...]
+
+
+class Quantize(_Message, frozen=True):
+    source: str
+    destination: str
+    file_type: str
+    threads: int
+
+
+class Load(_Message, frozen=True):
+    files: ModelFiles
+    shape: Shape
+    split: Split
+    mmap: bool
+    threads: int
+    saved_prompt_bytes: int
+
+
+# Work for a loaded worker.
+
+
+class LoadProjector(_Message, frozen=True):
+    device: str
+
+
+class SetCache(_Message, frozen=True):
+    saved_prompt_bytes: int
+
+
+class SetThreads(_Message, frozen=True):
+    threads: int
+
+
+class Sampling(msgspec.Struct, frozen=True):
+    """The defaults are Ollama's."""
+
+    temperature: float = 0.8
+    top_k: int = 40
+    top_p: float = 0.9
+    min_p: float = 0.0
+    typical_p: float = 1.0
+    repeat_penalty: float = 1.1
+    repeat_last_n: int = 64
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    seed: int = -1
+    logit_bias: dict[int, float] = {}
+
+
+class Generate(_Message, frozen=True):
+    # `[img-N]` marks where image N goes.
+    prompt: str
+    context_length: int
+    max_tokens: int
+    sampling: Sampling = Sampling()
+    images: tuple[bytes, ...] = ()
+    stop: tuple[str, ...] = ()
+    keep: int = 4
+    truncate: bool = True
+    shift: bool = True
+    speculate: bool = True
+    top_logprobs: int | None = None
+    constraint: Constraint | None = None
+
+
+class Embed(_Message, frozen=True):
+    inputs: tuple[str | tuple[int, ...], ...]
+    context_length: int
+    truncate: bool
+    # With a query, each input is a document to score against it.
+    query: str | None = None
+
+
+class Cancel(_Message, frozen=True):
+    """Sent under the id of the call to cancel. Nothing answers it."""
+
+
+# Answers. `Accepted` and `Output` come before the one that ends a call.
+
+
+class Ack(_Message, frozen=True):
+    pass
+
+
+class Failure(_Message, frozen=True):
+    status: int
+    message: str
+
+
+class Pong(_Message, frozen=True):
+    # Rises whenever the worker gets something done, so that a stuck one can be told from a slow one.
+    progress: int
+    working: bool
+
+
+class Probed(_Message, frozen=True):
+    engine: str
+    devices: tuple[Device, ...]
+    # What a worker holds before it has a model.
+    idle_bytes: int
+    warnings: tuple[str, ...] = ()
+
+
+class Inspected(_Message, frozen=True):
+    facts: Facts
+
+
+class Measured(_Message, frozen=True):
+    measurement: Measurement
+
+
+class ProjectorSize(_Message, frozen=True):
+    # The encoder's weights and graph, on whichever device runs it.
+    encoder: int
+    # Decoding and resizing, always on the host.
+    scratch: int
+
+
+class Tokens(_Message, frozen=True):
+    tokens: list[int]
+
+
+class Text(_Message, frozen=True):
+    text: str
+
+
+class Loaded(_Message, frozen=True):
+    devices: dict[str, Buffers]
+
+
+class Accepted(_Message, frozen=True):
+    prompt_tokens: int
+    warnings: tuple[Notice, ...] = ()
+
+
+class Output(_Message, frozen=True):
+    text: str
+    logprobs: tuple[Logprob, ...] = ()
+
+
+class Finished(_Message, frozen=True):
+    reason: Literal["stop", "length"]
+    usage: Usage
+    stop_sequence: str | None = None
+    warnings: tuple[Notice, ...] = ()
+
+
+class Embedded(_Message, frozen=True):
+    # Little-endian float32, one row per input.
+    rows: list[bytes]
+    prompt_tokens: int
+    warnings: tuple[Notice, ...] = ()
+
+
+Question = (
+    Ping
+    | Probe
+    | Inspect
+    | Measure
+    | MeasureProjector
+    | Tokenize
+    | Detokenize
+    | Quantize
+    | Load
+    | LoadProjector
+    | SetCache
+    | SetThreads
+    | Generate
+    | Embed
+    | Cancel
+)
+Answer = (
+    Ack
+    | Failure
+    | Pong
+    | Probed
+    | Inspected
+    | Measured
+    | ProjectorSize
+    | Tokens
+    | Text
+    | Loaded
+    | Accepted
+    | Output
+    | Finished
+    | Embedded
+)
+
+decode_question = msgspec.msgpack.Decoder(tuple[int, Question]).decode
+decode_answer = msgspec.msgpack.Decoder(tuple[int, Answer]).decode
+
+
+def frame(call: int, message: Question | Answer) -> bytes:
+    body = msgspec.msgpack.encode((call, message))
+    return FRAME_LENGTH.pack(len(body)) + body

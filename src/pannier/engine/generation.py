@@ -1,0 +1,216 @@
+"""The batching loop. Each step spends one budget of tokens on closing the gaps between what
+requests hold and what has been computed; chunked prefill, cache hits and drafts all follow."""
+
+import time
+from dataclasses import dataclass
+from itertools import islice
+
+from pannier.core.errors import PannierError
+from pannier.core.messages import Answer, Failure
+from pannier.engine.admission import Admission, Running
+from pannier.engine.backend import Backend, Floats, Span, Vision
+from pannier.engine.batching import share_step
+from pannier.engine.drafts import TYPICAL_TOKEN_COST, StepCost, worthwhile
+from pannier.engine.job import Job
+from pannier.engine.pool import Pool
+from pannier.engine.transcript import common_length, token_array
+
+# How long a step may spend on prompts while replies are streaming.
+PREFILL_SECONDS = 0.3
+SMALLEST_PREFILL = 32
+
+
+@dataclass
+class _Work:
+    run: Running
+    tokens: list[int]
+    # Guessed or forced tokens after the known ones. None while the prompt is unfinished.
+    draft: list[int] | None
+
+    def span(self) -> Span:
+        slot, draft = self.run.slot, self.draft
+        position = self.run.job.transcript.position(len(slot.tokens))
+        outputs = 0 if draft is None else 1 + len(draft)
+        return Span(slot.sequence, position, self.tokens + (draft or []), outputs)
+
+
+class GenerationEngine:
+    def __init__(self, backend: Backend, saved_prompt_bytes: int) -> None:
+        self._backend = backend
+        self._step_cost = StepCost()
+        self._prefill_beside_streams = SMALLEST_PREFILL
+        self._answers: list[tuple[int, Answer]] = []
+        self.pool = Pool(backend, saved_prompt_bytes)
+        self.admission = Admission(backend, self.pool)
+        self.vision: Vision | None = None
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.admission.running or self.admission.waiting or self._answers)
+
+    def submit(self, job: Job) -> None:
+        job.reply.take_forced()
+        self._report(job)
+        if not job.reply.end:
+            self.admission.waiting.append(job)
+
+    def cancel(self, call: int) -> None:
+        for run in [run for run in self.admission.running if run.job.call == call]:
+            self.admission.stop(run)
+        for job in [job for job in self.admission.waiting if job.call == call]:
+            self.admission.waiting.remove(job)
+
+    def step(self) -> list[tuple[int, Answer]]:
+        for run in self.admission.running:
+            self._shift(run.job, run)
+        for job in islice(self.admission.waiting, self._backend.sequences * 2):
+            self._shift(job, None)
+        self.admission.preempt()
+        self.admission.admit()
+        self._decode_an_image()
+        if works := self._schedule():
+            self._run(works)
+        answers, self._answers = self._answers, []
+        return answers
+
+    def _shift(self, job: Job, run: Running | None) -> None:
+        """When the window is full, forget half of what follows the kept tokens."""
+        transcript, limit = job.transcript, job.request.context_length
+        if (length := len(transcript)) <= limit:
+            return
+        end = job.keep + max((limit - job.keep) // 2, length - limit)
+        if run:
+            self.pool.shift(run.slot, transcript, job.keep, end)
+            run.checkpoints_due.clear()
+        else:
+            transcript.cut(job.keep, end)
+        job.discarded += length - len(transcript)
+
+    def _decode_an_image(self) -> None:
+        """An image is a step of its own, so take one at a time and let streams go on between."""
+        for run in self.admission.running:
+            transcript, slot = run.job.transcript, run.slot
+            image = transcript.next_image(len(slot.tokens))
+            if image and image.start == len(slot.tokens):
+                assert self.vision
+                self.pool.make_room(image.cells)
+                position = transcript.position(image.start)
+                try:
+                    self.vision.decode_image(slot.sequence, position, image.source)
+                except PannierError as error:
+                    self._fail(run, error)
+                else:
+                    self._computed(run, transcript.tokens[image.start : image.end].tolist())
+                return
+
+    def _schedule(self) -> list[_Work]:
+        running = self.admission.running
+        ready = [self._ready_tokens(run) for run in running]
+        shares = share_step(ready, self._backend.batch, self._prefill_beside_streams)
+        works = []
+        for run, share in zip(running, shares, strict=True):
+            start = len(run.slot.tokens)
+            if tokens := run.job.transcript.tokens[start : start + share].tolist():
+                works.append(_Work(run, tokens, [] if share == run.pending else None))
+        if works:
+            self._add_drafts(works, sum(shares))
+        return works
+
+    def _ready_tokens(self, run: Running) -> int:
+        """Pending tokens up to the next image or checkpoint."""
+        start = len(run.slot.tokens)
+        image = run.job.transcript.next_image(start)
+        ends = [
+            len(run.job.transcript),
+            *run.checkpoints_due[:1],
+            *([image.start] if image else []),
+        ]
+        return min(ends) - start
+
+    def _add_drafts(self, works: list[_Work], width: int) -> None:
+        sampling = [work for work in works if work.draft is not None]
+        room = min(self._backend.outputs - len(sampling), self._backend.batch - width)
+        room = min(room, self.admission.spare_cells())
+        for work in sampling:
+            job = work.run.job
+            most = max(0, min(room, job.request.context_length - len(job.transcript)))
+            work.draft = list(islice(job.reply.forced, most)) or self._guess(job, most, width)
+            room -= len(work.draft)
+            width += len(work.draft)
+
+    def _guess(self, job: Job, most: int, width: int) -> list[int]:
+        if self._backend.recurrent or not job.request.speculate or not job.reply.length:
+            return []
+        guess = job.drafter.guess(job.transcript.tokens)
+        # A step's width changes its logits slightly, so with a seed it must not depend on timing.
+        is_seeded = job.request.sampling.seed >= 0
+        cost = TYPICAL_TOKEN_COST if is_seeded else self._step_cost.token_cost
+        draft = list(guess.tokens[: min(most, worthwhile(guess, cost, width))])
+        draft = draft[: job.reply.count_possible(draft)]
+        job.drafted += len(draft)
+        return draft
+
+    def _run(self, works: list[_Work]) -> None:
+        spans = [work.span() for work in works]
+        width = sum(len(span.tokens) for span in spans)
+        self.pool.make_room(width)
+        started = time.perf_counter()
+        try:
+            logits = self._backend.decode(spans)
+        except PannierError as error:
+            for work in works:
+                self._fail(work.run, error)
+            return
+        self._learn_cost(width, len(logits), time.perf_counter() - started)
+        row = 0
+        for work, span in zip(works, spans, strict=True):
+            self._computed(work.run, list(span.tokens))
+            if work.draft is not None:
+                self._extend(work.run, work.draft, logits[row : row + span.outputs])
+            row += span.outputs
+
+    def _learn_cost(self, width: int, outputs: int, seconds: float) -> None:
+        if width == outputs:
+            self._step_cost.record(width, seconds)
+        elif width >= SMALLEST_PREFILL:
+            self._prefill_beside_streams = max(
+                SMALLEST_PREFILL, int(PREFILL_SECONDS * width / seconds)
+            )
+
+    def _computed(self, run: Running, tokens: list[int]) -> None:
+        run.slot.tokens.extend(tokens)
+        if run.checkpoints_due and run.checkpoints_due[0] == len(run.slot.tokens):
+            del run.checkpoints_due[0]
+            self.pool.saved.checkpoint(run.slot)
+
+    def _extend(self, run: Running, draft: list[int], logits: Floats) -> None:
+        """Sample row by row for as long as the reply agrees with the draft."""
+        job, tokens = run.job, run.job.transcript.tokens
+        known, was_guessed = len(tokens), not job.reply.forced
+        job.first_token_ns = job.first_token_ns or time.perf_counter_ns()
+        try:
+            while not job.reply.end and (new := tokens[known:].tolist()) == draft[: len(new)]:
+                job.reply.extend(logits[len(new)])
+        except PannierError as error:
+            self._fail(run, error)
+            return
+        agreed = common_length(token_array(draft), tokens[known:])
+        job.drafts_accepted += agreed * was_guessed
+        # A recurrent model drafts only forced tokens, which are never taken back.
+        if not self._backend.recurrent:
+            self.pool.trim(run.slot, job.transcript, known + agreed)
+        self._report(job)
+        if job.reply.end:
+            self.admission.stop(run)
+
+    def _report(self, job: Job) -> None:
+        if output := job.reply.take_output():
+            self._answers.append((job.call, output))
+        if job.reply.end:
+            self._answers.append((job.call, job.finished()))
+
+    def _fail(self, run: Running, error: PannierError) -> None:
+        # After a failed step, llama.cpp may hold any part of it.
+        self.pool.clear(run.slot)
+        self.admission.stop(run)
+        self._answers.append((run.job.call, Failure(error.status, str(error))))

@@ -1,0 +1,85 @@
+"""A request inside the engine: its transcript, its reply and its accounts."""
+
+import time
+
+from pannier.core.errors import BadRequestError
+from pannier.core.events import Notice, Usage
+from pannier.core.messages import Accepted, Finished, Generate
+from pannier.engine.backend import Vocabulary
+from pannier.engine.drafts import Drafter
+from pannier.engine.grammar import Grammar
+from pannier.engine.reply import Reply
+from pannier.engine.transcript import Transcript
+
+
+class Job:
+    def __init__(
+        self,
+        call: int,
+        request: Generate,
+        transcript: Transcript,
+        vocabulary: Vocabulary,
+        grammar: Grammar | None = None,
+    ) -> None:
+        _check(request, transcript, vocabulary)
+        self.call = call
+        self.request = request
+        self.transcript = transcript
+        # At least half of the window must be free to move, or shifting would make no progress.
+        wanted = request.keep if request.keep >= 0 else len(transcript)
+        self.keep = wanted if wanted < request.context_length - 1 else request.context_length // 2
+        self.accepted = Accepted(warnings=self._truncate(), prompt_tokens=len(transcript))
+        self.reply = Reply(request, transcript.tokens, vocabulary, grammar)
+        self.drafter = Drafter()
+        self.cached_tokens: int | None = None
+        self.drafted = self.drafts_accepted = self.discarded = 0
+        self.started_ns = self.first_token_ns = 0
+
+    def finished(self) -> Finished:
+        assert self.reply.end
+        now = time.perf_counter_ns()
+        first = self.first_token_ns or now
+        usage = Usage(
+            prompt_tokens=self.accepted.prompt_tokens,
+            cached_tokens=self.cached_tokens or 0,
+            output_tokens=self.reply.length,
+            prompt_ns=first - (self.started_ns or first),
+            output_ns=now - first,
+            drafted_tokens=self.drafted,
+            accepted_tokens=self.drafts_accepted,
+        )
+        message = (
+            f"the context of {self.request.context_length} tokens filled up, so {self.discarded} "
+            "earlier tokens were forgotten; raise num_ctx to keep them"
+        )
+        warnings = (Notice("context_shifted", message),) if self.discarded else ()
+        return Finished(self.reply.end, usage, self.reply.stop_sequence, warnings)
+
+    def _truncate(self) -> tuple[Notice, ...]:
+        length, limit = len(self.transcript), self.request.context_length
+        if length <= limit:
+            return ()
+        last_image = [image.source for image in self.transcript.images[-1:]]
+        if self.request.truncate:
+            self.transcript.cut(self.keep, self.keep + length - limit)
+        kept_image = [image.source for image in self.transcript.images[-1:]]
+        if not self.request.truncate or kept_image != last_image:
+            raise BadRequestError(
+                f"the input length exceeds the context length ({length} tokens, num_ctx {limit}); "
+                "shorten it or raise num_ctx"
+            )
+        message = (
+            f"the prompt was cut from {length} to {len(self.transcript)} tokens, keeping its first "
+            f"{self.keep} and its end; raise num_ctx to keep it whole"
+        )
+        return (Notice("prompt_truncated", message),)
+
+
+def _check(request: Generate, transcript: Transcript, vocabulary: Vocabulary) -> None:
+    if not len(transcript):
+        raise BadRequestError("the prompt is empty once rendered; check the model's template")
+    for token in request.sampling.logit_bias:
+        if not 0 <= token < vocabulary.size:
+            raise BadRequestError(
+                f"logit_bias names token {token}, but the model's ids end at {vocabulary.size - 1}"
+            )

@@ -1,0 +1,108 @@
+"""One reply as it grows: choosing each token, and knowing when to end."""
+
+import math
+from collections import deque
+from typing import Literal
+
+import numpy as np
+
+from pannier.core.errors import PannierError
+from pannier.core.events import Logprob
+from pannier.core.messages import Generate, Output
+from pannier.engine.backend import Floats, Vocabulary
+from pannier.engine.grammar import Grammar
+from pannier.engine.sampling import Sampler, log_total, top_indices
+from pannier.engine.stops import StopScanner
+from pannier.engine.transcript import Tokens
+
+
+class Reply:
+    def __init__(
+        self, request: Generate, tokens: Tokens, vocabulary: Vocabulary, grammar: Grammar | None
+    ) -> None:
+        self._request = request
+        self._tokens = tokens
+        self._vocabulary = vocabulary
+        self._grammar = grammar
+        self._sampler = Sampler(request.sampling)
+        self._scanner = StopScanner(request.stop)
+        self._text = ""
+        self._logprobs: list[Logprob] = []
+        # Tokens that the grammar forces, waiting for the logits that give their logprobs.
+        self.forced: deque[int] = deque()
+        self.length = 0
+        self.end: Literal["stop", "length"] | None = None
+
+    @property
+    def stop_sequence(self) -> str | None:
+        return self._scanner.matched
+
+    def extend(self, logits: Floats) -> None:
+        """Add the token that these logits give, and any that must follow it."""
+        raw = logits.copy() if self._request.top_logprobs is not None else None
+        token = self.forced.popleft() if self.forced else self._choose(logits)
+        if raw is not None and token not in self._vocabulary.ends:
+            self._logprobs.append(self._logprob(raw, token))
+        self._append(token)
+        self.take_forced()
+
+    def take_forced(self) -> None:
+        """Forced tokens need no logits, so they join the next step instead of taking one each."""
+        if self._grammar and not (self.end or self.forced):
+            self.forced.extend(self._grammar.forced())
+        while self.forced and not self.end and self._request.top_logprobs is None:
+            self._append(self.forced.popleft())
+
+    def count_possible(self, guess: list[int]) -> int:
+        guess = guess[: self._request.max_tokens - self.length - 1]
+        return self._grammar.count_valid(guess) if self._grammar and guess else len(guess)
+
+    def take_output(self) -> Output | None:
+        if self.end:
+            self._text += self._scanner.flush()
+        elif not self._text or (self._logprobs and self._scanner.is_holding):
+            # Logprobs travel with their own text.
+            return None
+        output = Output(self._text, tuple(self._logprobs))
+        self._text, self._logprobs = "", []
+        return output if output.text else None
+
+    def _choose(self, logits: Floats) -> int:
+        self._sampler.adjust(logits, self._tokens)
+        grammar, allowed = self._grammar, None
+        if grammar and grammar.is_waiting:
+            logits[list(self._vocabulary.ends)] = -np.inf
+        elif grammar:
+            allowed = grammar.allowed()
+        token = self._sampler.choose(logits, allowed)
+        if math.isnan(logits[token]):
+            raise PannierError("the model computed NaN; its file may be damaged, so pull it again")
+        return token
+
+    def _append(self, token: int) -> None:
+        self.length += 1
+        if token in self._vocabulary.ends and (not self._grammar or self._grammar.is_satisfied):
+            self.end = "stop"
+            return
+        piece = self._vocabulary.piece(token)
+        self._tokens.append(token)
+        self._text += self._scanner.feed(piece)
+        if self._grammar:
+            self._grammar.accept(token, piece)
+        self.end = self._reason_to_end()
+
+    def _reason_to_end(self) -> Literal["stop", "length"] | None:
+        request = self._request
+        if self._scanner.matched is not None:
+            # Only a reply that validates may say "stop".
+            return "length" if self._grammar else "stop"
+        if self._grammar and self._grammar.is_closed:
+            return "stop"
+        is_full = not request.shift and len(self._tokens) >= request.context_length
+        return "length" if is_full or self.length >= request.max_tokens else None
+
+    def _logprob(self, logits: Floats, token: int) -> Logprob:
+        total, piece, count = log_total(logits), self._vocabulary.piece, self._request.top_logprobs
+        best = top_indices(logits, count).tolist() if count else []
+        top = tuple((piece(other), float(logits[other]) - total) for other in best)
+        return Logprob(piece(token), float(logits[token]) - total, top)

@@ -1,0 +1,92 @@
+"""What would make a load fit, and how large a context could. Every answer is itself planned."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+
+from pannier.core.plan import HOST, Suggestion
+from pannier.core.sizes import format_size
+from pannier.memory.placement import Decision
+from pannier.memory.room import Fit, Wish
+
+# Plans a wish on an empty server. With a fit, it looks for nothing worse than that one.
+Replan = Callable[[Wish, Fit | None], Decision]
+# llama.cpp rounds a context up to this many cells.
+_CONTEXT_STEP = 256
+_MOST_SUGGESTIONS = 4
+_SMALL_BATCH = 128
+
+
+def largest_context(replan: Replan, wish: Wish, fit: Fit, trained: int) -> int:
+    """The largest `num_ctx` that fits with no fewer layers on devices than `fit` has; or 0."""
+    like = replace(fit, context_length=0) if fit.fits else None
+
+    def works(steps: int) -> bool:
+        found = replan(
+            _changed(wish, {"num_ctx": min(steps * _CONTEXT_STEP, trained)}), like
+        ).worst.fit
+        return found.fits and (not like or found.rank >= like.rank)
+
+    known, too_many = 0, -(-trained // _CONTEXT_STEP)
+    if works(too_many):
+        return trained
+    while too_many - known > 1:
+        middle = (known + too_many) // 2
+        known, too_many = (middle, too_many) if works(middle) else (known, middle)
+    return known * _CONTEXT_STEP
+
+
+def suggestions(replan: Replan, wish: Wish, fit: Fit, trained: int) -> tuple[Suggestion, ...]:
+    """Remedies for a refusal, or for a spill: the gentlest first."""
+    is_spilled = any(notice.code == "cpu_offload" for notice in fit.notices)
+    if fit.fits and not is_spilled:
+        return ()
+    base = _changed(wish, {"placement": "gpu"}) if fit.fits else wish
+    found: list[Suggestion] = []
+    for change in _changes(replan, base, replace(fit, fits=False), trained):
+        if any(known.options.items() <= change.items() for known in found):
+            continue
+        decision = replan(_changed(base, change), None)
+        if decision.fits:
+            total = sum(placed.fit.total for placed in decision.replicas)
+            found.append(Suggestion(change, total, _text(change, total, decision.worst.fit)))
+        if len(found) == _MOST_SUGGESTIONS:
+            break
+    return tuple(found)
+
+
+def _changes(replan: Replan, wish: Wish, fit: Fit, trained: int) -> Iterator[dict[str, Any]]:
+    options, shape = wish.options, fit.shape
+    if (options.replicas or 1) > 1:
+        yield {"replicas": 1}
+    if (options.num_parallel or 1) > 1:
+        yield {"num_parallel": 1}
+    if options.use_mmap:
+        yield {"use_mmap": False}
+    leaner: dict[str, Any] = {}
+    if shape.kv_cache_type == "f16" and any(use.kv for use in fit.uses.values()):
+        yield (leaner := {"kv_cache_type": "q8_0"})
+    if shape.batch > _SMALL_BATCH and not shape.embedding:
+        leaner = leaner | {"num_batch": _SMALL_BATCH}
+    for others in ({}, leaner):
+        most = min(trained, fit.context_length)
+        if length := largest_context(replan, _changed(wish, others), fit, most):
+            yield others | ({"num_ctx": length} if length < fit.context_length else {})
+    was_spilled = any(notice.code == "cpu_offload" for notice in fit.notices)
+    if not was_spilled and (options.num_gpu is not None or options.placement in ("gpu", "cpu")):
+        yield {"placement": "auto"} | ({"num_gpu": -1} if options.num_gpu is not None else {})
+
+
+def _changed(wish: Wish, change: dict[str, Any]) -> Wish:
+    return replace(wish, options=msgspec.structs.replace(wish.options, **change).for_loading())
+
+
+def _text(change: dict[str, Any], total: int, fit: Fit) -> str:
+    settings = " and ".join(f"{name} to {str(value).lower()}" for name, value in change.items())
+    on_host = fit.uses[HOST].layers
+    where = ", all on GPUs" if fit.is_all_on_devices else ""
+    if on_host and fit.split.layers:
+        where = f", with {on_host} layers on the CPU"
+    return f"set {settings} (needs {format_size(total)}{where})"

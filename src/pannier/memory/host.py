@@ -1,0 +1,65 @@
+"""How much host memory models may have: the least that any limit allows."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from pannier.core.plan import Limit
+from pannier.core.sizes import GIB, KIB, MIB, format_size
+from pannier.memory.cgroups import memory_limits, read_table
+
+# Left free for the kernel and other programs: 4% of the memory a limit covers, within these bounds.
+_RESERVE_SHARE = 0.04
+_RESERVE_BOUNDS = (64 * MIB, 2 * GIB)
+# Left free under PANNIER_MEMORY_LIMIT, for the server's own requests in flight.
+_SERVER_RESERVE = 16 * MIB
+
+
+def host_reserve(total: int) -> int:
+    least, most = _RESERVE_BOUNDS
+    return min(max(int(total * _RESERVE_SHARE), least), most)
+
+
+def host_limits(
+    *, held_by_workers: int, held_by_server: int, cap: int | None, root: Path = Path("/")
+) -> list[Limit]:
+    """What each limit would leave for workers if none were running. The least binds.
+
+    `held_by_workers` is their anonymous memory alone. Mapped weights are file cache, which these
+    sources already call available; the scheduler then charges each worker its whole plan.
+    """
+    limits = []
+    for source, total, free, detail in _system_limits(root):
+        reserve = host_reserve(total)
+        detail = f"{format_size(free)} free of {format_size(total)}{detail}"
+        value = min(free + held_by_workers, total) - reserve
+        limits.append((value, source, f"{detail}, less a reserve of {format_size(reserve)}"))
+    if cap is not None:
+        detail = (
+            f"{format_size(cap)}, less the server's {format_size(held_by_server)} and a reserve of "
+            f"{format_size(_SERVER_RESERVE)}"
+        )
+        limits.append((cap - held_by_server - _SERVER_RESERVE, "PANNIER_MEMORY_LIMIT", detail))
+    least = min(limits)
+    return [Limit(item[1], max(0, item[0]), item is least, item[2]) for item in limits]
+
+
+def _system_limits(root: Path) -> Iterator[tuple[str, int, int, str]]:
+    info = read_table(root / "proc/meminfo")
+    if "MemAvailable" in info:
+        arc = _shrinkable_arc(root)
+        credit = f", counting {format_size(arc)} of ZFS ARC that can shrink" if arc else ""
+        free = info["MemAvailable"] * KIB + arc
+        yield "MemAvailable", max(free, info.get("MemTotal", 0) * KIB), free, credit
+    else:
+        memory = psutil.virtual_memory()
+        yield "system memory", memory.total, memory.available, ""
+    for source, limit, used in memory_limits(root):
+        yield source, limit, max(0, limit - used), ", counting file cache as free"
+
+
+def _shrinkable_arc(root: Path) -> int:
+    """The kernel counts ZFS's cache as used, though it gives way down to `c_min`."""
+    arc = read_table(root / "proc/spl/kstat/zfs/arcstats", column=2)
+    return max(0, arc.get("size", 0) - arc.get("c_min", 0))

@@ -1,0 +1,41 @@
+"""Host memory that llama.cpp's dry run leaves out. `benchmarks/memory.py` checks these figures."""
+
+from pannier.core.footprint import Facts, Shape
+from pannier.core.sizes import GIB, KIB, MIB
+
+# Code pages touched while running, thread stacks, and the engine's Python objects.
+_RUNNING = 10 * MIB
+# llama_vocab: a record, a hash entry and a cached piece for each token; a hash entry for each merge.
+_PER_TOKEN = 220
+_PER_MERGE = 130
+# The graph and its scheduler are sized from the number of tensors.
+_PER_TENSOR = 12 * KIB
+# llama_kv_cells, and the engine's arrays of tokens.
+_PER_CELL = 200
+# The sampler's temporaries, for the costliest options.
+_SAMPLING_PER_TOKEN = 48
+# CUDA and its peers map several hundred MiB of libraries and pinned buffers once a GPU is used.
+_LOCAL_GPU = 512 * MIB
+# llguidance's trie of the vocabulary and its slices; then cached and running grammars.
+_GRAMMAR_PER_TOKEN = 400
+_GRAMMARS = 16 * MIB
+
+_MOST_SAVED = 8 * GIB
+_SAVED_CONTEXTS = 8
+
+
+def overhead(facts: Facts, shape: Shape, *, uses_local_gpu: bool) -> int:
+    vocabulary = facts.vocabulary * (_PER_TOKEN + _SAMPLING_PER_TOKEN) + facts.merges * _PER_MERGE
+    # The CPU converts a step's activations to the weights' type in a buffer of its own.
+    converted = shape.batch * max(facts.feed_forward, facts.width) * 2
+    bookkeeping = facts.tensor_count * _PER_TENSOR + shape.cells * _PER_CELL
+    return _RUNNING + vocabulary + converted + bookkeeping + _LOCAL_GPU * uses_local_gpu
+
+
+def grammar_bytes(facts: Facts, shape: Shape) -> int:
+    return 0 if shape.embedding else facts.vocabulary * _GRAMMAR_PER_TOKEN + _GRAMMARS
+
+
+def wanted_saved_bytes(kv: int, shape: Shape) -> int:
+    """Room for several full contexts, which is what conversations taking turns need."""
+    return 0 if shape.embedding else min(_MOST_SAVED, kv * _SAVED_CONTEXTS)

@@ -1,0 +1,124 @@
+"""The planner's inputs and its result, as plain values."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Protocol
+
+from pannier.core.events import Notice
+from pannier.core.footprint import Facts, Measurement, Shape, Split
+from pannier.core.options import Options
+from pannier.core.plan import HOST
+
+
+@dataclass(frozen=True)
+class Space:
+    """The bytes that a model could have on one device."""
+
+    name: str
+    available: int
+    total: int
+    shares_host_memory: bool = False
+    is_remote: bool = False
+
+
+@dataclass(frozen=True)
+class Room:
+    """One machine's bytes for models."""
+
+    host: int
+    devices: tuple[Space, ...] = ()
+    # What a worker holds before it has a model.
+    worker_bytes: int = 0
+
+    def less(self, charges: Iterable[Mapping[str, int]]) -> "Room":
+        room = self
+        for charge in charges:
+            devices = [
+                replace(d, available=d.available - charge.get(d.name, 0)) for d in room.devices
+            ]
+            room = replace(room, host=room.host - room.host_share(charge), devices=tuple(devices))
+        return room
+
+    def capped(self, caps: Mapping[str, int]) -> "Room":
+        spaces = [
+            replace(d, available=min(d.available, caps.get(d.name, d.available)))
+            for d in self.devices
+        ]
+        return replace(self, host=min(self.host, caps.get(HOST, self.host)), devices=tuple(spaces))
+
+    def host_share(self, charge: Mapping[str, int]) -> int:
+        """Devices that share host RAM draw on the host's pool too."""
+        shared = [device.name for device in self.devices if device.shares_host_memory]
+        return sum(charge.get(name, 0) for name in (HOST, *shared))
+
+    def holds(self, charge: Mapping[str, int]) -> bool:
+        left = self.less([charge])
+        return left.host >= 0 and all(d.available >= 0 for d in left.devices if d.name in charge)
+
+
+@dataclass(frozen=True)
+class Wish:
+    """How a model is asked to be loaded."""
+
+    options: Options = field(default_factory=Options)
+    embedding: bool = False
+    flash_attention: bool = True
+    spread: bool = False
+
+
+class Costs(Protocol):
+    """A model's costs. `measure` is a function of its arguments alone."""
+
+    @property
+    def facts(self) -> Facts: ...
+
+    def measure(self, shape: Shape, split: Split) -> Measurement: ...
+
+
+@dataclass(frozen=True)
+class Use:
+    layers: int
+    weights: int
+    kv: int
+    compute: int
+    overhead: int = 0
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.kv + self.compute + self.overhead
+
+
+@dataclass(frozen=True)
+class Fit:
+    """One way to load a model, and whether the room holds it."""
+
+    context_length: int
+    shape: Shape
+    split: Split
+    uses: Mapping[str, Use]
+    # Weights that are mapped from the file rather than copied.
+    mapped: int
+    # The part of `cache` that cannot be given back: grammar state.
+    least_cache: int
+    exact: bool
+    fits: bool
+    notices: tuple[Notice, ...] = ()
+
+    @property
+    def total(self) -> int:
+        return sum(use.total for use in self.uses.values())
+
+    @property
+    def charge(self) -> dict[str, int]:
+        totals = {name: use.total for name, use in self.uses.items()}
+        return totals | {HOST: totals[HOST] + self.least_cache}
+
+    @property
+    def is_all_on_devices(self) -> bool:
+        return not (self.uses[HOST].layers or self.split.host_experts)
+
+    @property
+    def rank(self) -> tuple[bool, int, int, int]:
+        """Greater is better. Parallelism is left out, as it gives way before any model does."""
+        split = self.split
+        return self.fits, split.device_layers, -len(split.host_experts), self.context_length

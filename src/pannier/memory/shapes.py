@@ -1,0 +1,48 @@
+"""The sizes to try for a load, best first. A set option has one size; an unset one may shrink."""
+
+from pannier.core.footprint import Facts, Shape
+from pannier.core.sizes import GIB
+from pannier.memory.room import Room, Wish
+
+SMALLEST_UNSET_CONTEXT = 4096
+SMALLEST_CONTEXT = 4
+# Ollama's default context, by the VRAM that it needs.
+_CONTEXT_TIERS = ((47 * GIB, 262_144), (23 * GIB, 32_768), (0, SMALLEST_UNSET_CONTEXT))
+_BATCH = 512
+# A decoder that embeds gives a row of logits for every token of a step.
+_EMBEDDING_BATCH = 128
+_PACKED_INPUTS = 64
+
+
+def within_training(facts: Facts, length: int) -> int:
+    return max(SMALLEST_CONTEXT, min(length, facts.trained_context or length))
+
+
+def context_lengths(facts: Facts, wish: Wish, room: Room) -> list[int]:
+    if wish.options.num_ctx:
+        return [within_training(facts, wish.options.num_ctx)]
+    on_cpu = wish.options.placement == "cpu" or wish.options.num_gpu == 0
+    # An encoder's graph grows with the square of its context, so there more VRAM buys none.
+    vram = 0 if on_cpu or not facts.causal else sum(device.total for device in room.devices)
+    lengths = [within_training(facts, next(n for need, n in _CONTEXT_TIERS if vram >= need))]
+    while lengths[-1] > SMALLEST_UNSET_CONTEXT:
+        lengths.append(max(SMALLEST_UNSET_CONTEXT, lengths[-1] // 2))
+    return lengths
+
+
+def shapes(facts: Facts, wish: Wish, context_length: int) -> list[Shape]:
+    options = wish.options
+    cells, batch = context_length * (options.num_parallel or 1), options.num_batch or _BATCH
+    counts = [4, 2, 1] if facts.state_per_sequence else [8, 1]
+    if wish.embedding and facts.causal:
+        batch = min(options.num_batch or _EMBEDDING_BATCH, context_length)
+    elif wish.embedding:
+        # An encoder must take a whole input in one step.
+        batch, cells, counts = context_length, context_length, [min(_PACKED_INPUTS, context_length)]
+    cache_type = (options.kv_cache_type if facts.causal else None) or "f16"
+    # llama.cpp has a quantized V cache only with flash attention.
+    flash = wish.flash_attention or cache_type != "f16"
+    return [
+        Shape(cells, count, max(batch, count), cache_type, flash, wish.embedding)
+        for count in ([options.num_parallel] if options.num_parallel else counts)
+    ]

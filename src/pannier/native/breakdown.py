@@ -1,0 +1,87 @@
+"""What a context holds on each device, whether really allocated or in a dry run."""
+
+import re
+from collections import defaultdict
+
+from pannier.core.footprint import Buffers, Measurement, apportion
+from pannier.core.plan import HOST
+from pannier.core.sizes import MIB
+from pannier.native import cpp_map, devices
+from pannier.native.context import Context
+from pannier.native.facts import read_facts
+from pannier.native.library import POINTER, bind, llama, log
+
+_BREAKDOWN = "_Z26llama_get_memory_breakdownPK13llama_context"
+_STATE_LINE = re.compile(r": size = +([\d.]+) MiB \(")
+_FLOAT_BYTES = 4
+_OUTPUT_LINE = re.compile(r"output buffer size = +([\d.]+) MiB")
+_COMPUTE_LINE = re.compile(r": +(\S+) compute buffer size = +([\d.]+) MiB")
+
+
+def measure(context: Context) -> Measurement:
+    """Call straight after creating the context, while its log is still there."""
+    return exact_breakdown(context) or logged_breakdown(context)
+
+
+def exact_breakdown(context: Context) -> Measurement | None:
+    if not cpp_map.has_known_layout():
+        return None
+    try:
+        tree = bind(_BREAKDOWN, cpp_map.Map, POINTER)(context.handle)
+    except AttributeError:
+        return None
+    if (entries := cpp_map.take_entries(tree, value_words=3)) is None:
+        return None
+    owners = _owners(context)
+    sums: dict[str, list[int]] = defaultdict(lambda: [0] * 4)
+    for buffer_type, (weights, kv, compute) in entries.items():
+        name = devices.buffer_type_name(buffer_type).decode()
+        is_repacked = (
+            name not in owners and name != "CPU" and not name.endswith(("_Host", "_Mapped"))
+        )
+        totals = sums[owners.get(name.removesuffix("_Mapped"), HOST)]
+        for index, size in enumerate((weights, kv, compute, weights * is_repacked)):
+            totals[index] += size
+    buffers = {name: Buffers(*totals) for name, totals in sums.items()}
+    return Measurement(buffers, _output_bytes(context))
+
+
+def logged_breakdown(context: Context) -> Measurement:
+    """Weights from the header; KV and compute from the log, with KV shared evenly by layer."""
+    text, owners = "".join(log.lines), _owners(context)
+    state = sum(_logged_bytes(size) for size in _STATE_LINE.findall(text))
+    compute: dict[str, int] = defaultdict(int)
+    for name, size in dict(_COMPUTE_LINE.findall(text)).items():
+        compute[owners.get(name, HOST)] += _logged_bytes(size)
+
+    split = context.model.split
+    result = {}
+    for name, share in apportion(read_facts(context.model), split, state).items():
+        # Which tensors the CPU repacks is unknown here, so assume the costlier case: all of them.
+        repacked = share.weights if name == HOST and split.repack else 0
+        result[name] = Buffers(share.weights, share.kv, compute[name], repacked)
+    return Measurement(result, _output_bytes(context), exact=False)
+
+
+def _output_bytes(context: Context) -> int:
+    """The buffer starts with a row per sequence, and in embedding mode may or may not hold logits."""
+    model, shape = context.model, context.shape
+    logits = model.vocabulary.size * _FLOAT_BYTES
+    if not shape.embedding:
+        return logits * shape.outputs
+    logged = sum(_logged_bytes(size) for size in _OUTPUT_LINE.findall("".join(log.lines)))
+    has_logits = logged * 2 > logits * shape.sequences
+    vector: int = llama.llama_model_n_embd_out(model.handle) * _FLOAT_BYTES
+    return (vector + logits * has_logits) * shape.outputs
+
+
+def _owners(context: Context) -> dict[str, str]:
+    """Device names by the name of their buffer type."""
+    return {
+        devices.buffer_type_name(devices.buffer_type(handle)).decode(): name
+        for name, handle in context.model.devices.items()
+    }
+
+
+def _logged_bytes(mebibytes: str) -> int:
+    return round(float(mebibytes) * MIB)

@@ -1,0 +1,118 @@
+"""A llama context: creating it, and running steps on it. One thread owns it."""
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from pannier.core.errors import PannierError
+from pannier.core.footprint import Shape
+from pannier.native.library import llama, log
+from pannier.native.model import Mode, Model, load_failure
+
+_KV_TYPES = {"f16": 1, "q4_0": 2, "q8_0": 8}
+_FLASH_AUTO, _FLASH_OFF = -1, 0
+_POOLING_LAST = 3
+
+
+class Span(Protocol):
+    @property
+    def sequence(self) -> int: ...
+    @property
+    def position(self) -> int: ...
+    @property
+    def tokens(self) -> Sequence[int]: ...
+    @property
+    def outputs(self) -> int: ...
+
+
+class Context:
+    def __init__(self, model: Model, shape: Shape, threads: int = 1) -> None:
+        self.model, self.shape = model, shape
+        adapters = [] if model.mode is Mode.DRY_RUN else model.load_adapters()
+        log.clear()
+        self.handle = llama.llama_init_from_model(model.handle, _parameters(model, shape, threads))
+        if not self.handle:
+            raise load_failure("the context")
+        if adapters:
+            handles = (type(adapters[0]) * len(adapters))(*adapters)
+            scales = (ctypes.c_float * len(adapters))(*[1.0] * len(adapters))
+            llama.llama_set_adapters_lora(self.handle, handles, len(adapters), scales)
+        self.memory = llama.llama_get_memory(self.handle)
+        self.cells: int = llama.llama_n_ctx(self.handle)
+        self.batch: int = llama.llama_n_ubatch(self.handle)
+        self.sequences = shape.sequences
+        self.threads = threads
+        self._batch = _Batch(self.batch, shape.sequences)
+
+    def close(self) -> None:
+        llama.llama_free(self.handle)
+
+    def set_threads(self, threads: int) -> None:
+        self.threads = threads
+        llama.llama_set_n_threads(self.handle, threads, threads)
+
+    def clear(self, sequence: int) -> None:
+        if self.memory:
+            llama.llama_memory_seq_rm(self.memory, sequence, -1, -1)
+
+    def _process(self, spans: Sequence[Span]) -> None:
+        process = llama.llama_decode if self.memory else llama.llama_encode
+        if code := process(self.handle, self._batch.fill(spans)):
+            cause = log.errors[-1] if log.errors else f"code {code}"
+            raise PannierError(f"llama.cpp failed a step ({cause}); `pannier logs` may say more")
+
+
+def _parameters(model: Model, shape: Shape, threads: int) -> Any:
+    parameters = llama.llama_context_default_params()
+    parameters.n_ctx = shape.cells
+    parameters.n_batch = parameters.n_ubatch = shape.batch
+    parameters.n_seq_max = shape.sequences
+    parameters.n_outputs_max = shape.outputs
+    parameters.n_threads = parameters.n_threads_batch = threads
+    parameters.type_k = parameters.type_v = _KV_TYPES[shape.kv_cache_type]
+    parameters.flash_attn_type = _FLASH_AUTO if shape.flash_attention else _FLASH_OFF
+    parameters.kv_unified = True
+    parameters.swa_full = False
+    parameters.no_perf = True
+    parameters.embeddings = shape.embedding
+    if shape.embedding and model.metadata("{arch}.pooling_type") in (None, "0"):
+        parameters.pooling_type = _POOLING_LAST
+    return parameters
+
+
+class _Batch:
+    """llama.cpp's array batch, over NumPy arrays that are filled a span at a time."""
+
+    def __init__(self, size: int, sequences: int) -> None:
+        self._tokens, self._positions = np.zeros(size, np.int32), np.zeros(size, np.int32)
+        self._outputs = np.zeros(size, np.int8)
+        self._ones, self._steps = np.ones(size, np.int32), np.arange(size, dtype=np.int32)
+        self._ids = np.arange(sequences, dtype=np.int32)
+        self._first_id: int = self._ids.ctypes.data
+        # One more, as the array of pointers ends with NULL.
+        self._id_pointers = np.zeros(size + 1, np.uintp)
+        self._struct = llama.llama_batch()
+        arrays = {
+            "token": self._tokens,
+            "pos": self._positions,
+            "n_seq_id": self._ones,
+            "seq_id": self._id_pointers,
+            "logits": self._outputs,
+        }
+        for name, kind in llama.llama_batch._fields_:
+            if name in arrays:
+                setattr(self._struct, name, arrays[name].ctypes.data_as(kind))
+
+    def fill(self, spans: Sequence[Span]) -> Any:
+        end = 0
+        for span in spans:
+            start, end = end, end + len(span.tokens)
+            self._tokens[start:end] = span.tokens
+            self._positions[start:end] = self._steps[: end - start] + span.position
+            self._id_pointers[start:end] = self._first_id + span.sequence * self._ids.itemsize
+            self._outputs[start:end] = 0
+            self._outputs[end - span.outputs : end] = 1
+        self._struct.n_tokens = end
+        return self._struct

@@ -1,0 +1,86 @@
+"""A context that generates text: the engine's backend."""
+
+import ctypes
+import mmap
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from pannier.core.errors import PannierError
+from pannier.core.footprint import Shape
+from pannier.native.context import Context, Span
+from pannier.native.library import llama
+from pannier.native.model import Model
+
+_WHOLE, _PARTIAL_ONLY = 0, 1
+_PRIVATE: dict[str, Any] = {} if sys.platform == "win32" else {"flags": mmap.MAP_PRIVATE}
+
+
+class Decoder(Context):
+    def __init__(self, model: Model, shape: Shape, threads: int) -> None:
+        super().__init__(model, shape, threads)
+        if not self.memory or llama.llama_model_has_encoder(model.handle):
+            raise PannierError("this model is not a decoder, so it does not support generate", 400)
+        self.outputs = shape.outputs
+        self.window: int = llama.llama_model_n_swa(model.handle)
+        self.can_shift: bool = llama.llama_memory_can_shift(self.memory)
+        self.recurrent = is_recurrent(model)
+
+    def decode(self, spans: Sequence[Span]) -> npt.NDArray[np.float32]:
+        self._process(spans)
+        rows, width = sum(span.outputs for span in spans), self.model.vocabulary.size
+        if not rows:
+            llama.llama_synchronize(self.handle)
+            return np.empty((0, width), np.float32)
+        address = ctypes.addressof(llama.llama_get_logits(self.handle).contents)
+        floats = (ctypes.c_float * (rows * width)).from_address(address)
+        return np.frombuffer(floats, np.float32).reshape(rows, width)
+
+    def trim(self, sequence: int, position: int) -> None:
+        if not llama.llama_memory_seq_rm(self.memory, sequence, position, -1):
+            raise RuntimeError("llama.cpp refused to cut a sequence back")
+
+    def first_position(self, sequence: int) -> int:
+        return int(llama.llama_memory_seq_pos_min(self.memory, sequence))
+
+    def fork(self, source: int, target: int, position: int) -> None:
+        llama.llama_memory_seq_cp(self.memory, source, target, 0, position)
+
+    def shift(self, sequence: int, start: int, count: int) -> None:
+        llama.llama_memory_seq_rm(self.memory, sequence, start, start + count)
+        llama.llama_memory_seq_add(self.memory, sequence, start + count, -1, -count)
+
+    def state_size(self, sequence: int, partial: bool) -> int:
+        return int(llama.llama_state_seq_get_size_ext(self.handle, sequence, _flags(partial)))
+
+    def save(self, sequence: int, partial: bool) -> mmap.mmap:
+        # Its own mapping, so that dropping it returns the pages to the system at once.
+        state = mmap.mmap(-1, self.state_size(sequence, partial), **_PRIVATE)
+        llama.llama_state_seq_get_data_ext(
+            self.handle, _bytes(state), len(state), sequence, _flags(partial)
+        )
+        return state
+
+    def restore(self, sequence: int, state: mmap.mmap, partial: bool) -> bool:
+        restored = llama.llama_state_seq_set_data_ext(
+            self.handle, _bytes(state), len(state), sequence, _flags(partial)
+        )
+        if not restored:
+            self.clear(sequence)
+        return bool(restored)
+
+
+def is_recurrent(model: Model) -> bool:
+    handle = model.handle
+    return bool(llama.llama_model_is_recurrent(handle) or llama.llama_model_is_hybrid(handle))
+
+
+def _flags(partial: bool) -> int:
+    return _PARTIAL_ONLY if partial else _WHOLE
+
+
+def _bytes(state: mmap.mmap) -> Any:
+    return ctypes.byref(ctypes.c_uint8.from_buffer(state))

@@ -1,0 +1,60 @@
+"""What a model's header says about its size, layer by layer."""
+
+import re
+from pathlib import Path
+
+from pannier.core.files import ModelFiles
+from pannier.core.footprint import Facts
+from pannier.formats.dialects import text_view
+from pannier.formats.gguf import Header, read_header
+from pannier.native.decoder import is_recurrent
+from pannier.native.library import llama
+from pannier.native.model import EXPERT_TENSORS, Model
+
+_BLOCK = re.compile(r"blk\.(\d+)\.")
+_POOLS_EVERY_TOKEN = (1, 2)
+
+
+def _headers(files: ModelFiles) -> tuple[list[Header], bool]:
+    """The headers as llama.cpp will see them, and whether that is as they are on disk."""
+    paths = [Path(blob.path) for blob in files.weights]
+    if len(paths) == 1 and (rewrite := text_view(paths[0])):
+        rewrite.close()
+        return [rewrite.header], False
+    return [read_header(path) for path in paths], True
+
+
+def read_facts(model: Model) -> Facts:
+    parts, mappable = _headers(model.files)
+    header, tensors = parts[0], [tensor for part in parts for tensor in part.tensors]
+    blocks = int(header.get("block_count"))
+    layers, experts = [0] * (blocks + 1), [0] * (blocks + 1)
+    # Without a head of its own, the output layer holds a second copy of the input embedding.
+    has_head = any(tensor.name == "output.weight" for tensor in tensors)
+    for tensor in tensors:
+        if block := _BLOCK.match(tensor.name):
+            layer = min(int(block[1]), blocks)
+            layers[layer] += tensor.size
+            experts[layer] += tensor.size if re.search(EXPERT_TENSORS, tensor.name) else 0
+        elif "token_embd" not in tensor.name or (
+            tensor.name == "token_embd.weight" and not has_head
+        ):
+            layers[blocks] += tensor.size
+    widths = header.get("feed_forward_length", 0)
+    return Facts(
+        layers=tuple(layers),
+        experts=tuple(experts),
+        inputs=sum(tensor.size for tensor in tensors if "token_embd" in tensor.name),
+        weights=sum(tensor.size for tensor in tensors),
+        largest_tensor=max(tensor.size for tensor in tensors),
+        tensor_count=len(tensors),
+        trained_context=llama.llama_model_n_ctx_train(model.handle),
+        vocabulary=model.vocabulary.size,
+        merges=len(header.metadata.get("tokenizer.ggml.merges", ())),
+        width=llama.llama_model_n_embd(model.handle),
+        feed_forward=widths if isinstance(widths, int) else max(widths, default=0),
+        mappable=mappable,
+        causal=bool(header.get("attention.causal", True))
+        and header.get("pooling_type") not in _POOLS_EVERY_TOKEN,
+        state_per_sequence=is_recurrent(model) or llama.llama_model_n_swa(model.handle) > 0,
+    )

@@ -1,0 +1,180 @@
+"""Images through mtmd: what the projector costs, and feeding an image to the model."""
+
+import contextlib
+import ctypes
+import math
+import os
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from llama_cpp import mtmd_cpp
+
+from pannier.core.errors import BadRequestError, PannierError
+from pannier.core.files import ModelFiles
+from pannier.core.plan import HOST
+from pannier.core.sizes import GIB
+from pannier.formats.dialects import image_style, projector_view
+from pannier.formats.gguf import read_header
+from pannier.native import cpp_map, devices
+from pannier.native.decoder import Decoder
+from pannier.native.derived import derived_file
+from pannier.native.library import llama, log
+from pannier.native.model import load_failure
+
+mtmd: Any = mtmd_cpp
+mtmd.mtmd_helper_log_set(log.callback, None)
+
+# Bounds models of dynamic resolution, whose graph otherwise grows to many GiB: about 1 megapixel.
+MAX_IMAGE_TOKENS = 1024
+_MEMORY_USAGE = "_Z21mtmd_get_memory_usagePKc19mtmd_context_params"
+_TEXT_CHUNK = 0
+
+
+class Pixels(NamedTuple):
+    width: int
+    height: int
+    rgb: bytes
+
+
+@dataclass(frozen=True)
+class Tile:
+    """One run of image cells. It keeps no pixels, so a waiting request holds only its files."""
+
+    read_pixels: Callable[[], Pixels]
+    index: int
+    cells: int
+    positions: int
+
+
+class _Usage(ctypes.Structure):
+    _fields_ = [("sizes", cpp_map.Map), ("max_tokens", ctypes.c_int), ("non_causal", ctypes.c_bool)]
+
+
+def projector_size(files: ModelFiles, batch: int) -> int:
+    """Weights and graph for the largest image, from mtmd's dry run."""
+    path = _projector_file(files, data=False)
+    size = _dry_run(path, _max_tokens(path, batch))[0]
+    # Without the dry run, allow for the largest graph of the supported families.
+    return size or read_header(path).size + GIB
+
+
+class Projector:
+    def __init__(self, decoder: Decoder, device: str) -> None:
+        self._decoder = decoder
+        files = decoder.model.files
+        self._style = image_style(read_header(Path(files.weights[0].path)))
+        path = _projector_file(files, data=True)
+        parameters = _parameters(_max_tokens(path, decoder.batch))
+        parameters.n_threads = decoder.threads
+        if device != HOST:
+            parameters.use_gpu, parameters.device = True, devices.find(device)
+        log.clear()
+        self._handle = mtmd.mtmd_init_from_file(os.fsencode(path), decoder.model.handle, parameters)
+        if not self._handle:
+            raise load_failure("the vision projector")
+        # One image at a time is held as floats, whichever thread asks: the plan allows for one.
+        self._lock = threading.Lock()
+
+    def layout(self, read_pixels: Callable[[], Pixels]) -> list[list[int] | Tile]:
+        """The tokens and tiles that stand for an image in a prompt."""
+        tokenize, style = self._decoder.model.vocabulary.tokenize, self._style
+        parts: list[list[int] | Tile] = [tokenize(style.before)]
+        with self._chunks(read_pixels) as chunks:
+            for index, chunk in enumerate(chunks):
+                if mtmd.mtmd_input_chunk_get_type(chunk) == _TEXT_CHUNK:
+                    count = ctypes.c_size_t()
+                    tokens = mtmd.mtmd_input_chunk_get_tokens_text(chunk, ctypes.byref(count))
+                    parts.append(tokens[: count.value])
+                else:
+                    parts += [tokenize(style.lead_token), self._tile(read_pixels, index, chunk)]
+        return [*parts, tokenize(style.after)]
+
+    def decode_image(self, sequence: int, position: int, source: Tile) -> None:
+        with self._chunks(source.read_pixels) as chunks:
+            chunk = chunks[source.index]
+            log.clear()
+            failed = mtmd.mtmd_encode_chunk(self._handle, chunk) or self._decode(
+                chunk, self._embeddings(source.cells), sequence, position
+            )
+        if failed:
+            raise PannierError(f"the image could not be encoded: {log.cause()}")
+
+    def _tile(self, read_pixels: Callable[[], Pixels], index: int, chunk: Any) -> Tile:
+        cells = mtmd.mtmd_input_chunk_get_n_tokens(chunk)
+        # llama.cpp aborts on non-causal input that spans two steps.
+        if cells > self._decoder.batch and mtmd.mtmd_decode_use_non_causal(self._handle, chunk):
+            raise BadRequestError(f"an image takes {cells} tokens at once; raise num_batch to that")
+        return Tile(read_pixels, index, cells, mtmd.mtmd_input_chunk_get_n_pos(chunk))
+
+    def _embeddings(self, cells: int) -> Any:
+        embeddings = mtmd.mtmd_get_output_embd(self._handle)
+        if self._style.transpose:
+            side, width = (
+                math.isqrt(cells),
+                llama.llama_model_n_embd_inp(self._decoder.model.handle),
+            )
+            grid = np.ctypeslib.as_array(embeddings, (side, side, width))
+            grid[:] = grid.transpose(1, 0, 2).copy()
+        return embeddings
+
+    def _decode(self, chunk: Any, embeddings: Any, sequence: int, position: int) -> int:
+        decoder, end = self._decoder, ctypes.c_int32()
+        no_callback = mtmd.mtmd_helper_post_decode_callback()
+        arguments = (position, sequence, decoder.batch, ctypes.byref(end), no_callback, None)
+        code: int = mtmd.mtmd_helper_decode_image_chunk(
+            self._handle, decoder.handle, chunk, embeddings, *arguments
+        )
+        return code
+
+    @contextlib.contextmanager
+    def _chunks(self, read_pixels: Callable[[], Pixels]) -> Iterator[list[Any]]:
+        with self._lock, contextlib.ExitStack() as cleanup:
+            width, height, rgb = read_pixels()
+            data = ctypes.cast(rgb, ctypes.POINTER(ctypes.c_uint8))
+            bitmap, chunks = (
+                mtmd.mtmd_bitmap_init(width, height, data),
+                mtmd.mtmd_input_chunks_init(),
+            )
+            cleanup.callback(mtmd.mtmd_bitmap_free, bitmap)
+            cleanup.callback(mtmd.mtmd_input_chunks_free, chunks)
+            marker = mtmd.mtmd_default_marker()
+            text = mtmd.mtmd_input_text(marker, len(marker), False, True)
+            bitmaps = (mtmd.mtmd_bitmap_p_ctypes * 1)(bitmap)
+            if mtmd.mtmd_tokenize(self._handle, chunks, ctypes.byref(text), bitmaps, 1):
+                raise BadRequestError(f"this model cannot take an image of {width}x{height}")
+            count = mtmd.mtmd_input_chunks_size(chunks)
+            yield [mtmd.mtmd_input_chunks_get(chunks, index) for index in range(count)]
+
+
+def _projector_file(files: ModelFiles, *, data: bool) -> Path:
+    blob = files.projector or files.weights[0]
+    rewrite = projector_view(Path(blob.path))
+    return derived_file(blob, "projector", rewrite, data=data) if rewrite else Path(blob.path)
+
+
+def _parameters(max_tokens: int) -> Any:
+    parameters = mtmd.mtmd_context_params_default()
+    parameters.use_gpu = parameters.print_timings = False
+    parameters.image_max_tokens = max_tokens
+    return parameters
+
+
+def _max_tokens(path: Path, batch: int) -> int:
+    """Our bound where the model's own is higher; -1 leaves the model's."""
+    _, own, non_causal = _dry_run(path, -1)
+    bound = min(batch, MAX_IMAGE_TOKENS) if non_causal else MAX_IMAGE_TOKENS
+    return -1 if 0 < own <= bound else bound
+
+
+def _dry_run(path: Path, max_tokens: int) -> tuple[int, int, bool]:
+    library = mtmd._libmtmd
+    if not (cpp_map.has_known_layout() and hasattr(library, _MEMORY_USAGE)):
+        return 0, 0, False
+    prototype = ctypes.CFUNCTYPE(_Usage, ctypes.c_char_p, mtmd.mtmd_context_params)
+    usage = prototype((_MEMORY_USAGE, library))(os.fsencode(path), _parameters(max_tokens))
+    sizes = cpp_map.take_entries(usage.sizes, value_words=1) or {}
+    return sum(size for (size,) in sizes.values()), usage.max_tokens, usage.non_causal

@@ -1,0 +1,105 @@
+"""Text to tokens and back. Safe to use from any thread."""
+
+import ctypes
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from pannier.core.errors import BadRequestError
+from pannier.native.library import llama
+
+if TYPE_CHECKING:
+    from llguidance import LLTokenizer
+
+_CONTROL, _USER_DEFINED = 1 << 3, 1 << 4
+_PIECE_BYTES = 64
+
+
+class Vocabulary:
+    def __init__(self, handle: Any) -> None:
+        self._handle = handle
+        self.size: int = llama.llama_vocab_n_tokens(handle)
+        self.bos: int = llama.llama_vocab_bos(handle)
+        self.adds_bos: bool = llama.llama_vocab_get_add_bos(handle)
+
+    @functools.cached_property
+    def ends(self) -> frozenset[int]:
+        is_end = llama.llama_vocab_is_eog
+        return frozenset(token for token in range(self.size) if is_end(self._handle, token))
+
+    @functools.cached_property
+    def frame(self) -> tuple[list[int], list[int]]:
+        """The tokens that the model wants before and after an input, such as [CLS] and [SEP]."""
+        bare, framed = self._tokenize("a", add_special=False), self._tokenize("a", add_special=True)
+        start = next(n for n in range(len(framed)) if framed[n : n + len(bare)] == bare)
+        return framed[:start], framed[start + len(bare) :]
+
+    @functools.cached_property
+    def pair_separator(self) -> list[int]:
+        """What stands between a query and a document: [SEP] for BERT, two of them for RoBERTa."""
+        closing = self.frame[1]
+        is_doubled = llama.llama_vocab_get_add_eos(self._handle) and llama.llama_vocab_get_add_sep(
+            self._handle
+        )
+        return closing * 2 if is_doubled else closing
+
+    def tokenize(self, text: str, *, as_prompt: bool = False) -> list[int]:
+        tokens = self._tokenize(text, add_special=False)
+        # Many templates write the BOS themselves, and a doubled one harms the reply.
+        if as_prompt and self.adds_bos and tokens[:1] != [self.bos]:
+            tokens.insert(0, self.bos)
+        return tokens
+
+    def piece(self, token: int) -> bytes:
+        buffer = ctypes.create_string_buffer(_PIECE_BYTES)
+        while (
+            size := llama.llama_token_to_piece(self._handle, token, buffer, len(buffer), 0, True)
+        ) < 0:
+            buffer = ctypes.create_string_buffer(-size)
+        return buffer.raw[:size]
+
+    def detokenize(self, tokens: Sequence[int]) -> str:
+        self.check(tokens)
+        text = b"".join(map(self.piece, tokens)).decode(errors="replace")
+        return text.removeprefix(self._added_prefix)
+
+    def check(self, tokens: Sequence[int]) -> None:
+        """llama.cpp aborts on an id outside the vocabulary."""
+        for token in tokens:
+            if not 0 <= token < self.size:
+                raise BadRequestError(
+                    f"token {token} is not in 0 to {self.size - 1}, the model's ids"
+                )
+
+    def grammar_tokenizer(self) -> "LLTokenizer":
+        from llguidance import LLTokenizer
+
+        tokenizer: LLTokenizer = LLTokenizer.from_llamacpp(  # type: ignore[attr-defined]
+            tokens=[self._marked_piece(token) for token in range(self.size)],
+            vocab_ptr=self._handle,
+            tokenize_fptr=ctypes.cast(llama._lib.llama_tokenize, ctypes.c_void_p).value,
+            eos_token=sorted(self.ends) or self.size - 1,
+            slices=LLTokenizer.json_slices(),
+        )
+        return tokenizer
+
+    @functools.cached_property
+    def _added_prefix(self) -> str:
+        """SentencePiece puts a space before the text, which is not the user's."""
+        return b"".join(map(self.piece, self.tokenize("a"))).decode().removesuffix("a")
+
+    def _marked_piece(self, token: int) -> bytes:
+        """llguidance knows a special token by a leading 0xff, and keeps it out of strings."""
+        piece, kind = self.piece(token), llama.llama_vocab_get_attr(self._handle, token)
+        is_tag = kind & _USER_DEFINED and piece.startswith(b"<") and piece.endswith(b">")
+        return b"\xff" + piece if kind & _CONTROL or is_tag or token in self.ends else piece
+
+    def _tokenize(self, text: str, *, add_special: bool) -> list[int]:
+        data = text.encode()
+        count = -(len(data) // 2 + 8)
+        while count < 0:
+            buffer = (ctypes.c_int32 * -count)()
+            count = llama.llama_tokenize(
+                self._handle, data, len(data), buffer, len(buffer), add_special, True
+            )
+        return buffer[:count]

@@ -1,0 +1,79 @@
+"""A model's measured costs, remembered by digest and options."""
+
+import asyncio
+import contextlib
+import hashlib
+import os
+from collections import OrderedDict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from pannier.core import messages as m
+from pannier.core.files import ModelFiles
+from pannier.core.footprint import Facts, Measurement, Shape, Split
+from pannier.core.version import VERSION
+from pannier.scheduler.spare import Spare
+
+Survey = m.Inspect | m.Measure | m.MeasureProjector
+R = TypeVar("R", m.Inspected, m.Measured, m.ProjectorSize)
+
+_REMEMBERED = 1024
+
+
+class DryRuns:
+    def __init__(self, spare: Spare, folder: Path, engine: str) -> None:
+        self._spare, self._folder, self._engine = spare, folder, engine
+        self._recent: OrderedDict[str, bytes] = OrderedDict()
+
+    async def ask(self, question: Survey, expected: type[R]) -> R:
+        key = self._key(question)
+        # What stands behind a device's name can change between runs of the server.
+        is_lasting = not (isinstance(question, m.Measure) and question.split.layers)
+        try:
+            data = self._recent.pop(key, None) or (self._folder / key).read_bytes()
+            answer = msgspec.json.decode(data, type=expected)
+        except (OSError, msgspec.DecodeError):
+            answer = await self._spare.ask(question, expected)
+            data = msgspec.json.encode(answer)
+            if is_lasting:
+                self._store(key, data)
+        self._recent[key] = data
+        if len(self._recent) > _REMEMBERED:
+            self._recent.popitem(last=False)
+        return answer
+
+    async def costs(self, files: ModelFiles) -> "MeasuredCosts":
+        facts = (await self.ask(m.Inspect(files), m.Inspected)).facts
+        return MeasuredCosts(facts, files, self, asyncio.get_running_loop())
+
+    def _key(self, question: Survey) -> str:
+        files = question.files
+        digests = [blob.digest for blob in (*files.weights, files.projector) if blob]
+        pathless = msgspec.structs.replace(question, files=ModelFiles(()))
+        identity = (VERSION, self._engine, Facts.__struct_fields__, digests, pathless)
+        return hashlib.sha256(msgspec.json.encode(identity)).hexdigest()
+
+    def _store(self, key: str, data: bytes) -> None:
+        # The cache only saves time, so a full or read-only disk is no error.
+        with contextlib.suppress(OSError):
+            self._folder.mkdir(parents=True, exist_ok=True)
+            draft = self._folder / f"{key}.{os.getpid()}"
+            draft.write_bytes(data)
+            draft.replace(self._folder / key)
+
+
+@dataclass(frozen=True)
+class MeasuredCosts:
+    """The planner's view of the dry runs. It blocks, so the planner runs in a thread."""
+
+    facts: Facts
+    files: ModelFiles
+    dry_runs: DryRuns
+    loop: asyncio.AbstractEventLoop
+
+    def measure(self, shape: Shape, split: Split) -> Measurement:
+        asking = self.dry_runs.ask(m.Measure(self.files, shape, split), m.Measured)
+        return asyncio.run_coroutine_threadsafe(asking, self.loop).result().measurement

@@ -1,0 +1,148 @@
+"""The server's end of a worker: calls, their answers, and the worker's death."""
+
+import asyncio
+import contextlib
+import itertools
+from collections.abc import Iterator
+from typing import TypeVar
+
+from pannier.core import messages as m
+from pannier.core.errors import AllocationError, PannierError
+from pannier.scheduler.machines import Process
+
+A = TypeVar("A", bound=m.Answer)
+
+PING_SECONDS = 1.0
+# Counted in pings rather than by the clock, so that a suspended laptop does not look like a hang.
+FROZEN_PINGS = 20
+_EXIT_SECONDS = 2
+
+
+class WorkerDiedError(PannierError):
+    pass
+
+
+class Call:
+    def __init__(self) -> None:
+        self.answers: asyncio.Queue[m.Answer | PannierError] = asyncio.Queue()
+        self.is_over = False
+
+    async def next(self) -> m.Answer:
+        answer = await self.answers.get()
+        if isinstance(answer, PannierError):
+            raise answer
+        if isinstance(answer, m.Failure):
+            kind = AllocationError if answer.status == AllocationError.status else PannierError
+            raise kind(answer.message, answer.status)
+        return answer
+
+
+class Link:
+    RESTART_HINT = "the next request starts a new one"
+
+    def __init__(self, process: Process, stall_seconds: float) -> None:
+        self.process = process
+        # Said of the worker in the error that its death gives.
+        self.title = "a worker"
+        self.hint = self.RESTART_HINT
+        self._stall_pings = stall_seconds / PING_SECONDS
+        self._ids = itertools.count(1)
+        self._calls: dict[int, Call] = {}
+        self._killed_because = ""
+        self.is_alive = True
+        self.was_dismissed = False
+        # Its result is the error that calls in flight were given.
+        self.ended = asyncio.create_task(self._listen())
+
+    async def ask(self, question: m.Question, expected: type[A]) -> A:
+        with self.call(question) as call:
+            answer = await call.next()
+        assert isinstance(answer, expected), answer
+        return answer
+
+    def tell(self, question: m.Question) -> None:
+        self.process.send(m.frame(0, question))
+
+    @contextlib.contextmanager
+    def call(self, question: m.Question) -> Iterator[Call]:
+        """Leaving the block before the last answer cancels the call."""
+        number, call = next(self._ids), Call()
+        if self.ended.done():
+            raise self.ended.result()
+        self._calls[number] = call
+        try:
+            self.process.send(m.frame(number, question))
+            yield call
+        finally:
+            del self._calls[number]
+            if not call.is_over:
+                self.process.send(m.frame(number, m.Cancel()))
+
+    def kill(self, because: str) -> None:
+        """Dismiss the worker. It holds nothing worth saving."""
+        self.was_dismissed = self.was_dismissed or self.is_alive
+        self._kill(because)
+
+    async def stop(self, because: str = "was stopped") -> None:
+        self.kill(because)
+        await asyncio.shield(self.ended)
+
+    def _kill(self, because: str) -> None:
+        if self.is_alive:
+            self._killed_because, self.is_alive = because, False
+            self.process.kill()
+
+    async def _listen(self) -> WorkerDiedError:
+        watching = asyncio.create_task(self._watch())
+        buffer = bytearray()
+        while data := await self.process.receive():
+            buffer += data
+            self._deliver(buffer)
+        self.is_alive = False
+        watching.cancel()
+        # Give it time to exit by itself, so that the cause is its own.
+        late = asyncio.get_running_loop().call_later(_EXIT_SECONDS, self.process.kill)
+        cause, last_lines = await self.process.wait()
+        late.cancel()
+        said = f" Its last output: {' | '.join(last_lines)}" if last_lines else ""
+        error = WorkerDiedError(f"{self.title} {self._killed_because or cause}; {self.hint}.{said}")
+        for call in self._calls.values():
+            call.answers.put_nowait(error)
+        return error
+
+    def _deliver(self, buffer: bytearray) -> None:
+        start, prefix = 0, m.FRAME_LENGTH.size
+        while len(buffer) - start >= prefix:
+            end = start + prefix + m.FRAME_LENGTH.unpack_from(buffer, start)[0]
+            if end > len(buffer):
+                break
+            number, answer = m.decode_answer(buffer[start + prefix : end])
+            if call := self._calls.get(number):
+                call.is_over = not isinstance(answer, m.Accepted | m.Output)
+                call.answers.put_nowait(answer)
+            start = end
+        del buffer[:start]
+
+    async def _watch(self) -> None:
+        """Kill a worker that has stopped answering, or that answers but gets nothing done."""
+        progress, stalled = -1, 0
+        while stalled < self._stall_pings:
+            await asyncio.sleep(PING_SECONDS)
+            if not self._calls:
+                continue
+            if (pong := await self._ping()) is None:
+                return self._kill(
+                    f"did not answer for {FROZEN_PINGS * PING_SECONDS:.0f} s and was killed"
+                )
+            stalled = stalled + 1 if pong.working and pong.progress == progress else 0
+            progress = pong.progress
+        return self._kill("made no progress within OLLAMA_LOAD_TIMEOUT and was killed")
+
+    async def _ping(self) -> m.Pong | None:
+        with self.call(m.Ping()) as call:
+            for _ in range(FROZEN_PINGS):
+                with contextlib.suppress(TimeoutError):
+                    pong = await asyncio.wait_for(call.next(), PING_SECONDS)
+                    assert isinstance(pong, m.Pong)
+                    return pong
+        return None

@@ -1,0 +1,176 @@
+"""Carrying a decision out: drain, evict, wait for the memory, load."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable, Sequence
+
+from pannier.core import messages as m
+from pannier.core.errors import AllocationError, BusyError, PannierError
+from pannier.core.plan import HOST
+from pannier.core.settings import Settings
+from pannier.memory import reports
+from pannier.memory.placement import Placed, share_saved_bytes
+from pannier.scheduler.advisor import Advice, Advisor
+from pannier.scheduler.journal import Journal
+from pannier.scheduler.link import WorkerDiedError
+from pannier.scheduler.resident import Demand, Resident
+from pannier.scheduler.station import Station
+from pannier.scheduler.stations import Stations
+from pannier.scheduler.table import Table
+
+# A driver can go on counting a dead process's memory for a while.
+RELEASE_SECONDS = 10.0
+_RELEASE_POLL_SECONDS = 0.05
+# The share of a failed plan that the one retry may use.
+_RETRY_SHARE = 0.85
+
+IsWanted = Callable[[], bool]
+
+
+class Loader:
+    def __init__(
+        self,
+        settings: Settings,
+        stations: Stations,
+        table: Table,
+        advisor: Advisor,
+        journal: Journal,
+    ) -> None:
+        self._settings, self._stations, self._table = settings, stations, table
+        self._advisor, self._journal = advisor, journal
+
+    async def load(self, demand: Demand, is_wanted: IsWanted) -> None:
+        """Load the replicas that are missing, unless nobody is waiting for them any more."""
+        found = await self._admitted(demand, {})
+        if not await self.evict(found.victims, demand, is_wanted):
+            return None
+        if found.victims and not await self._released(found):
+            self._journal.record("warning", demand.name, "a device is slow to free evicted memory")
+            found = await self._admitted(demand, {})
+            if not await self.evict(found.victims, demand, is_wanted):
+                return None
+        for placed in found.decision.replicas:
+            try:
+                await self._start(found, placed)
+            except AllocationError as error:
+                await self._retry(demand, placed, error, is_wanted)
+                return
+
+    async def evict(self, victims: Sequence[Resident], demand: Demand, is_wanted: IsWanted) -> bool:
+        """Let the victims finish what they have, then end them. False if called off."""
+        for victim in victims:
+            victim.is_draining = True
+        try:
+            async with asyncio.timeout(min(self._settings.load_timeout, 1e9)):
+                await self._table.until(
+                    lambda: not is_wanted() or not any(v.leases for v in victims)
+                )
+        except TimeoutError:
+            busy = ", ".join(victim.demand.name for victim in victims if victim.leases)
+            raise BusyError(
+                f"{demand.name} needs the memory of {busy}, which was still answering after "
+                "OLLAMA_LOAD_TIMEOUT; try again, or raise that"
+            ) from None
+        finally:
+            for victim in victims:
+                victim.is_draining = False
+        if not is_wanted():
+            return False
+        for victim in victims:
+            is_reload = victim.demand.is_same_model(demand)
+            reason = (
+                "to reload with other options" if is_reload else f"to make room for {demand.name}"
+            )
+            self._table.stop_soon(victim, "unload" if is_reload else "eviction", reason)
+        await self._table.until_gone(victims)
+        return True
+
+    async def share_caches(self, station: Station, more: Sequence[Placed] = ()) -> list[int]:
+        """Set each worker's budget for saved prompts, and return those of workers to come."""
+        residents = self._table.at(station)
+        fits = [resident.fit for resident in residents] + [placed.fit for placed in more]
+        charges = [resident.charge for resident in residents] + [p.fit.charge for p in more]
+        budgets = share_saved_bytes(station.room.less(charges).host, fits)
+        changes = sorted(
+            zip(residents, budgets, strict=False), key=lambda c: c[1] - c[0].saved_bytes
+        )
+        for resident, budget in changes:
+            # Wait for memory that is given back, before anyone else is told that they may use it.
+            with contextlib.suppress(WorkerDiedError):
+                if budget < resident.saved_bytes:
+                    await resident.link.ask(m.SetCache(budget), m.Ack)
+                elif budget > resident.saved_bytes:
+                    resident.link.tell(m.SetCache(budget))
+            resident.saved_bytes = budget
+        return budgets[len(residents) :]
+
+    async def _admitted(self, demand: Demand, caps: dict[str, dict[str, int]]) -> Advice:
+        found = await self._advisor.advise(demand, caps)
+        if found.is_refused:
+            error = await self._advisor.refusal(found)
+            self._journal.record("refusal", demand.name, str(error))
+            raise error
+        return found
+
+    async def _released(self, found: Advice) -> bool:
+        """Wait until each device reports the room that the plan counts on."""
+        deadline = time.monotonic() + RELEASE_SECONDS
+        for site in {placed.site for placed in found.decision.replicas if placed.fit.split.layers}:
+            station = self._stations.named(site)
+            needed = [p.fit.charge for p in found.decision.replicas if p.site == site]
+            while True:
+                room = await station.measure(self._table.allocated(station))
+                left = room.less([*needed, *(r.charge for r in self._table.at(station))])
+                if all(d.available >= 0 for d in left.devices if any(d.name in n for n in needed)):
+                    break
+                if time.monotonic() > deadline:
+                    return False
+                await asyncio.sleep(_RELEASE_POLL_SECONDS)
+        return True
+
+    async def _retry(
+        self, demand: Demand, failed: Placed, error: AllocationError, is_wanted: IsWanted
+    ) -> None:
+        self._journal.record("warning", demand.name, f"{error}; trying once with a smaller plan")
+        # Whoever else holds the memory, it is a device's that is missing if any was used.
+        names = [name for name, _ in failed.fit.split.layers] or [HOST]
+        others = [resident.charge for resident in self._table.at(self._stations.named(failed.site))]
+        caps = {
+            name: int(failed.fit.charge[name] * _RETRY_SHARE) + sum(c.get(name, 0) for c in others)
+            for name in names
+        }
+        found = await self._admitted(demand, {failed.site: caps})
+        if await self.evict(found.victims, demand, is_wanted):
+            for placed in found.decision.replicas:
+                await self._start(found, placed)
+
+    async def _start(self, found: Advice, placed: Placed) -> None:
+        started, demand, fit = time.monotonic(), found.demand, placed.fit
+        station = self._stations.named(placed.site)
+        (saved_bytes,) = await self.share_caches(station, [placed])
+        files = await station.machine.stage(demand.files)
+        link = await station.spare.take()
+        link.title = f"the worker for {demand.name}"
+        nodes = [name for name, _ in fit.split.layers if ":" in name]
+        link.hint = (
+            f"check that its nodes are up ({', '.join(nodes)})" if nodes else link.RESTART_HINT
+        )
+        threads = demand.wish.options.num_thread or station.threads
+        keep_alive = self._settings.keep_alive if demand.keep_alive is None else demand.keep_alive
+        resident = Resident(
+            demand, station, link, placed, found.facts, keep_alive, saved_bytes, threads
+        )
+        self._table.add(resident)
+        try:
+            load = m.Load(files, fit.shape, fit.split, bool(fit.mapped), threads, saved_bytes)
+            resident.buffers = (await link.ask(load, m.Loaded)).devices
+        except PannierError as error:
+            link.kill("failed to load")
+            await self._table.until_gone([resident])
+            if not isinstance(error, WorkerDiedError | AllocationError):
+                self._journal.record("refusal", demand.name, str(error))
+            raise
+        resident.is_ready = True
+        took = f"in {time.monotonic() - started:.2f} s, pid {link.process.pid}, {threads} threads"
+        self._journal.record("load", demand.name, f"{took}: {reports.summary(placed)}")

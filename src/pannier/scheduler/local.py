@@ -1,0 +1,172 @@
+"""Workers as child processes of this one."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import signal
+import socket
+import sys
+from collections import deque
+from collections.abc import Sequence
+from pathlib import Path
+from subprocess import PIPE
+
+from pannier.core.files import ModelFiles
+from pannier.core.plan import Limit
+from pannier.core.settings import Settings
+from pannier.memory import usage
+from pannier.memory.host import host_limits
+from pannier.memory.threads import thread_limits
+from pannier.scheduler.machines import Exit, Machine
+
+# -P keeps the current folder's files from standing in for modules.
+WORKER_COMMAND = (sys.executable, "-P", "-m", "pannier.worker")
+_READ_BYTES = 1 << 16
+_KEPT_LINES = 6
+_LINE_LENGTH = 300
+_ENVIRONMENT = {
+    # NumPy's thread pool would only compete with llama.cpp's.
+    "OPENBLAS_NUM_THREADS": "1",
+    # OpenMP's default wait spins for milliseconds, which is ruinous when a core is shared.
+    "GOMP_SPINCOUNT": "3000",
+    # One heap, with a fixed size above which blocks go back to the system: memory stays flat.
+    "MALLOC_ARENA_MAX": "1",
+    "MALLOC_MMAP_THRESHOLD_": str(2 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(4 << 20),
+    # Otherwise an abort starts a debugger, whose output buries the cause.
+    "GGML_NO_BACKTRACE": "1",
+}
+
+logger = logging.getLogger("pannier.worker")
+
+
+class LocalProcess:
+    def __init__(
+        self,
+        child: asyncio.subprocess.Process,
+        reader: asyncio.StreamReader,
+        writer: asyncio.StreamWriter,
+    ) -> None:
+        self.pid = child.pid
+        self._child, self._reader, self._writer = child, reader, writer
+        self._oom_kills = usage.oom_kills()
+        self._last_lines: deque[str] = deque(maxlen=_KEPT_LINES)
+        self._listening = asyncio.create_task(self._keep_last_lines())
+
+    @property
+    def is_running(self) -> bool:
+        return self._child.returncode is None
+
+    def send(self, data: bytes) -> None:
+        if not self._writer.is_closing():
+            self._writer.write(data)
+
+    async def receive(self) -> bytes:
+        try:
+            return await self._reader.read(_READ_BYTES)
+        except OSError:
+            return b""
+
+    def kill(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            self._child.kill()
+
+    async def wait(self) -> Exit:
+        code = await self._child.wait()
+        await self._listening
+        self._writer.close()
+        return Exit(self._cause(code), tuple(self._last_lines))
+
+    async def resident(self) -> usage.Resident:
+        counters = usage.resident(self.pid)
+        if counters.total:
+            # It lives, so OOM kills up to now were of other processes.
+            self._oom_kills = usage.oom_kills()
+        return counters
+
+    async def held(self) -> usage.Held:
+        return await asyncio.to_thread(usage.held, self.pid)
+
+    def _cause(self, code: int) -> str:
+        if code >= 0:
+            return f"exited with status {code}"
+        cause = f"was killed by {_signal_name(-code)}"
+        if _signal_name(-code) != "SIGKILL":
+            return cause
+        if usage.oom_kills() > self._oom_kills:
+            return f"{cause}, from the kernel's OOM killer"
+        return f"{cause}, not from the kernel's OOM killer"
+
+    async def _keep_last_lines(self) -> None:
+        assert self._child.stderr
+        rest = b""
+        while data := await self._child.stderr.read(_READ_BYTES):
+            *lines, rest = (rest[-_READ_BYTES:] + data).split(b"\n")
+            for line in filter(None, (line.decode(errors="replace").strip() for line in lines)):
+                self._last_lines.append(line[:_LINE_LENGTH])
+                logger.debug("[%d] %s", self.pid, line)
+
+
+class LocalMachine:
+    name = ""
+
+    def __init__(self, settings: Settings, root: Path = Path("/")) -> None:
+        self._settings, self._root = settings, root
+        self._processes: list[LocalProcess] = []
+
+    async def machines(self) -> Sequence[Machine]:
+        return [self]
+
+    async def close(self) -> None:
+        for process in self._processes:
+            process.kill()
+            await process.wait()
+
+    async def spawn(self) -> LocalProcess:
+        settings = self._settings
+        environment = _ENVIRONMENT | dict(os.environ) | {"PANNIER_CACHE": str(settings.cache)}
+        environment["PANNIER_WORKER_DEBUG"] = "1" if settings.debug else ""
+        if sys.platform == "win32":
+            child = await _start(environment, PIPE)
+            reader, writer = child.stdout, child.stdin
+        else:
+            ours, theirs = socket.socketpair()
+            with theirs:
+                child = await _start(environment, theirs.fileno())
+            reader, writer = await asyncio.open_connection(sock=ours)
+        process = LocalProcess(child, reader, writer)
+        self._processes = [*self._living(), process]
+        return process
+
+    async def stage(self, files: ModelFiles) -> ModelFiles:
+        return files
+
+    async def memory_limits(self) -> list[Limit]:
+        return host_limits(
+            held_by_workers=sum(
+                usage.resident(process.pid).anonymous for process in self._living()
+            ),
+            held_by_server=usage.resident(os.getpid()).total,
+            cap=self._settings.memory_limit,
+            root=self._root,
+        )
+
+    async def thread_limits(self) -> list[Limit]:
+        return thread_limits(self._root)
+
+    def _living(self) -> list[LocalProcess]:
+        return [process for process in self._processes if process.is_running]
+
+
+async def _start(environment: dict[str, str], channel: int) -> asyncio.subprocess.Process:
+    return await asyncio.create_subprocess_exec(
+        *WORKER_COMMAND, stdin=channel, stdout=channel, stderr=PIPE, env=environment
+    )
+
+
+def _signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"

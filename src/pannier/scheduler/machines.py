@@ -1,0 +1,57 @@
+"""The interface to a machine that runs workers. `local` and `cluster` implement it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from pannier.core.files import ModelFiles
+from pannier.core.plan import Limit
+from pannier.memory.usage import Held, Resident
+
+
+class Exit(NamedTuple):
+    # In words: "was killed by SIGKILL".
+    cause: str
+    last_lines: tuple[str, ...] = ()
+
+
+class Process(Protocol):
+    pid: int
+
+    def send(self, data: bytes) -> None: ...
+
+    async def receive(self) -> bytes:
+        """The next bytes from the worker; none once it has gone."""
+
+    def kill(self) -> None: ...
+
+    async def wait(self) -> Exit:
+        """Returns only when the process has exited, so that its memory is free."""
+
+    async def resident(self) -> Resident: ...
+
+    async def held(self) -> Held: ...
+
+
+class Machine(Protocol):
+    # Empty for the server's own machine.
+    name: str
+
+    async def spawn(self) -> Process: ...
+
+    async def stage(self, files: ModelFiles) -> ModelFiles:
+        """The same files, where this machine's workers can read them."""
+
+    async def memory_limits(self) -> list[Limit]: ...
+
+    async def thread_limits(self) -> list[Limit]: ...
+
+
+class Fleet(Protocol):
+    async def machines(self) -> Sequence[Machine]:
+        """Those that are up now. The same machine is always the same object."""
+
+    async def close(self) -> None: ...
+
+
+def binding(limits: Sequence[Limit]) -> Limit:
+    return next(limit for limit in limits if limit.binds)

@@ -1,0 +1,236 @@
+"""Who runs and who waits. One task takes the queue in order, and it alone loads and evicts."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections import deque
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, replace
+
+from pannier.core.errors import BusyError, PannierError
+from pannier.core.files import ModelFiles
+from pannier.core.plan import HOST
+from pannier.core.settings import Settings
+from pannier.core.sizes import MIB, format_size
+from pannier.scheduler import routing
+from pannier.scheduler.advisor import Advisor
+from pannier.scheduler.journal import Journal
+from pannier.scheduler.loader import Loader
+from pannier.scheduler.machines import Fleet
+from pannier.scheduler.projectors import load_projector
+from pannier.scheduler.resident import Demand, Resident
+from pannier.scheduler.stations import Stations
+from pannier.scheduler.table import Table
+
+PATROL_SECONDS = 2.0
+# A worker is replaced when it is this far beyond its plan, but no sooner than this after its load.
+RECYCLE_SLACK = 16 * MIB
+RECYCLE_AGE_SECONDS = 10.0
+# How often to try to bring back a lost replica, while the others serve.
+REPAIR_SECONDS = 30.0
+
+logger = logging.getLogger("pannier.scheduler")
+
+
+@dataclass(eq=False)
+class _Waiter:
+    demand: Demand
+    prompt: str
+    # None for a load that the scheduler wants for itself.
+    granted: "asyncio.Future[Resident] | None"
+    attempts: int = 0
+
+    def is_waiting(self) -> bool:
+        return not (self.granted and self.granted.done())
+
+
+class Scheduler:
+    def __init__(self, settings: Settings, fleet: Fleet) -> None:
+        self._settings = settings
+        self.journal = Journal()
+        self.table = Table(self.journal)
+        self.stations = Stations(fleet, settings, self.journal)
+        self.advisor = Advisor(settings, self.stations, self.table)
+        self._loader = Loader(settings, self.stations, self.table, self.advisor, self.journal)
+        self._queue: deque[_Waiter] = deque()
+        self._next_repair = 0.0
+        self._tasks: list[asyncio.Task[None]] = []
+
+    def start(self) -> None:
+        self._tasks = [asyncio.create_task(self._serve()), asyncio.create_task(self._patrol())]
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        for waiter in list(self._queue):
+            self._fail(waiter, BusyError("the server is shutting down; try again later"))
+        for resident in list(self.table.residents):
+            await resident.link.stop("was stopped with the server")
+        await self.stations.close()
+
+    @property
+    def queued(self) -> int:
+        """Requests waiting for a load, or for a slot in a loaded worker."""
+        beyond_slots = (r.leases - r.fit.shape.sequences for r in self.table.residents)
+        return len(self._queue) + sum(max(0, count) for count in beyond_slots)
+
+    @contextlib.asynccontextmanager
+    async def lease(self, demand: Demand, prompt: str = "") -> AsyncIterator[Resident]:
+        """A worker that stays loaded until the block ends. `prompt` chooses among replicas."""
+        resident = await self._acquire(demand, prompt)
+        try:
+            yield resident
+        finally:
+            self.table.release(resident)
+
+    async def unload(self, files: ModelFiles) -> None:
+        """Unload as soon as running requests are done; wait for it only if there are none."""
+        residents = [r for r in self.table.residents if r.demand.files == files]
+        for resident in residents:
+            self.table.retire(resident, "asked to unload")
+        await self.table.until_gone(r for r in residents if r.is_ready and not r.leases)
+
+    async def _acquire(self, demand: Demand, prompt: str) -> Resident:
+        ready = self._ready_for(demand)
+        must_wait = all(r.leases >= r.fit.shape.sequences for r in ready)
+        if must_wait and self.queued >= max(1, self._settings.max_queue):
+            raise BusyError(
+                f"server busy: {self.queued} requests are waiting, which is OLLAMA_MAX_QUEUE; "
+                "try again later"
+            )
+        if ready:
+            self._repair_replicas(ready[0])
+            return self._grant(ready, demand, prompt)
+        granted: asyncio.Future[Resident] = asyncio.get_running_loop().create_future()
+        waiter = self._enqueue(_Waiter(demand, prompt, granted))
+        try:
+            return await asyncio.shield(granted)
+        except asyncio.CancelledError:
+            if not granted.cancel() and not granted.exception():
+                self.table.release(granted.result())
+            self._leave(waiter)
+            raise
+
+    def _ready_for(self, demand: Demand) -> list[Resident]:
+        return [
+            r for r in self.table.open_for(demand) if r.has_projector or not demand.needs_projector
+        ]
+
+    def _grant(self, ready: list[Resident], demand: Demand, prompt: str) -> Resident:
+        resident = ready[0]
+        if len(ready) > 1:
+            keys = routing.prefix_keys(prompt)
+            candidates = [
+                routing.Candidate(
+                    r.prompts.match(keys), r.leases, r.fit.shape.sequences, r.last_used
+                )
+                for r in ready
+            ]
+            resident = ready[routing.choose(candidates)]
+            resident.prompts.add(keys)
+        self.table.lease(resident, demand)
+        return resident
+
+    def _enqueue(self, waiter: _Waiter) -> _Waiter:
+        self._queue.append(waiter)
+        self.table.notify()
+        return waiter
+
+    def _leave(self, waiter: _Waiter) -> None:
+        if waiter in self._queue:
+            self._queue.remove(waiter)
+            self.table.notify()
+
+    def _fail(self, waiter: _Waiter, error: PannierError) -> None:
+        if waiter.granted and waiter.is_waiting():
+            waiter.granted.set_exception(error)
+        self._leave(waiter)
+
+    async def _serve(self) -> None:
+        while True:
+            await self.table.until(lambda: bool(self._queue))
+            waiter = self._queue[0]
+            try:
+                await self._prepare(waiter)
+            except PannierError as error:
+                self._fail(waiter, error)
+            except Exception as error:
+                logger.exception("loading %s failed", waiter.demand.name)
+                self._fail(waiter, PannierError(f"loading failed ({error!r}); see `pannier logs`"))
+            self._hand_out()
+
+    async def _prepare(self, waiter: _Waiter) -> None:
+        demand = waiter.demand
+        if not waiter.granted:
+            self._leave(waiter)
+        if len(self.table.open_for(demand)) < (
+            1 if waiter.granted else demand.wish.options.replicas or 1
+        ):
+            await self._loader.load(demand, waiter.is_waiting)
+        for resident in self.table.open_for(demand) if demand.needs_projector else ():
+            if not resident.has_projector:
+                await self._add_projector(resident, waiter)
+        if waiter.is_waiting() and waiter.granted and not self._ready_for(demand):
+            waiter.attempts += 1
+            if waiter.attempts > 1:
+                raise BusyError(f"{demand.name} was unloaded before it could answer; try again")
+
+    async def _add_projector(self, resident: Resident, waiter: _Waiter) -> None:
+        # The lease keeps it from expiring meanwhile.
+        self.table.lease(resident, waiter.demand)
+        try:
+            await load_projector(
+                resident, self.table, self._loader, self.journal, waiter.is_waiting
+            )
+        finally:
+            self.table.release(resident)
+
+    def _hand_out(self) -> None:
+        """Lease at once what was just loaded, so that it cannot be evicted before it has run."""
+        for waiter in list(self._queue):
+            if waiter.granted and (ready := self._ready_for(waiter.demand)):
+                waiter.granted.set_result(self._grant(ready, waiter.demand, waiter.prompt))
+                self._leave(waiter)
+        for resident in self.table.residents:
+            if not resident.served and not resident.leases:
+                self.table.set_expiry(resident)
+
+    def _repair_replicas(self, resident: Resident) -> None:
+        demand = resident.demand
+        is_short = len(self.table.open_for(demand)) < (demand.wish.options.replicas or 1)
+        if is_short and time.monotonic() > self._next_repair:
+            self._next_repair = time.monotonic() + REPAIR_SECONDS
+            self._reload(resident)
+
+    def _reload(self, resident: Resident) -> None:
+        demand = replace(resident.demand, keep_alive=resident.keep_alive, needs_projector=False)
+        self._enqueue(_Waiter(demand, "", None))
+
+    async def _patrol(self) -> None:
+        """Warm the spare, then replace any worker that outgrows its plan."""
+        with contextlib.suppress(PannierError):
+            await self.stations.current()
+        while True:
+            await asyncio.sleep(PATROL_SECONDS)
+            for resident in [r for r in self.table.residents if r.is_open]:
+                with contextlib.suppress(PannierError):
+                    await self._check_size(resident)
+
+    async def _check_size(self, resident: Resident) -> None:
+        counters = await resident.link.process.resident()
+        held = counters.anonymous + counters.swapped + resident.fit.mapped
+        allowed = resident.charge[HOST] - resident.excess + resident.saved_bytes
+        resident.excess = max(0, held - allowed)
+        is_young = time.monotonic() - resident.started < RECYCLE_AGE_SECONDS
+        if (
+            resident.excess > RECYCLE_SLACK
+            and resident.served
+            and resident.is_open
+            and not is_young
+        ):
+            text = f"holds {format_size(held)}, beyond its plan of {format_size(allowed)}; replacing it"
+            self.journal.record("recycle", resident.demand.name, text)
+            self.table.retire(resident, "outgrew its plan")
+            self._reload(resident)

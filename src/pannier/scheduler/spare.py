@@ -1,0 +1,64 @@
+"""A worker kept warm: it answers dry runs, and becomes the next model's worker."""
+
+import asyncio
+
+from pannier.core import messages as m
+from pannier.scheduler.link import A, Link, WorkerDiedError
+from pannier.scheduler.machines import Machine
+
+# Answering leaves a vocabulary in its memory, and on a GPU a context, so it is replaced once idle.
+REST_SECONDS = 10
+
+
+class Spare:
+    def __init__(self, machine: Machine, stall_seconds: float) -> None:
+        self._machine, self._stall_seconds = machine, stall_seconds
+        self._link: Link | None = None
+        self._lock = asyncio.Lock()
+        self._resting: asyncio.Task[None] | None = None
+
+    async def warm(self) -> None:
+        async with self._lock:
+            await self._living()
+
+    async def ask(self, question: m.Question, expected: type[A]) -> A:
+        async with self._lock:
+            self._stop_resting()
+            try:
+                return await (await self._living()).ask(question, expected)
+            except WorkerDiedError:
+                # It may have been killed while idle, which is no fault of this question.
+                return await (await self._living()).ask(question, expected)
+            finally:
+                self._resting = asyncio.create_task(self._replace_when_idle())
+
+    async def take(self) -> Link:
+        """Hand the spare over. Its successor starts now, beside the single-threaded load."""
+        async with self._lock:
+            self._stop_resting()
+            link, self._link = await self._living(), None
+            await self._living()
+            return link
+
+    async def close(self) -> None:
+        self._stop_resting()
+        if self._link:
+            await self._link.stop()
+
+    def _stop_resting(self) -> None:
+        if self._resting:
+            self._resting.cancel()
+
+    async def _living(self) -> Link:
+        if not (self._link and self._link.is_alive):
+            self._link = Link(await self._machine.spawn(), self._stall_seconds)
+            self._link.title = "the process that examines models"
+            self._link.hint = "if this repeats, the model's file or a node is at fault"
+        return self._link
+
+    async def _replace_when_idle(self) -> None:
+        await asyncio.sleep(REST_SECONDS)
+        async with self._lock:
+            if self._link:
+                await self._link.stop()
+            await self._living()

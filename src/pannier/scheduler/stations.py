@@ -1,0 +1,47 @@
+"""The machines that are up, each with its station."""
+
+import contextlib
+
+from pannier.core.errors import BusyError, PannierError
+from pannier.core.settings import Settings
+from pannier.scheduler.journal import Journal
+from pannier.scheduler.machines import Fleet
+from pannier.scheduler.station import Station
+
+
+class Stations:
+    def __init__(self, fleet: Fleet, settings: Settings, journal: Journal) -> None:
+        self._fleet, self._settings, self._journal = fleet, settings, journal
+        self._stations: dict[str, Station] = {}
+        self._warned: set[str] = set()
+
+    def named(self, name: str) -> Station:
+        return self._stations[name]
+
+    async def current(self) -> list[Station]:
+        stations, failure = [], None
+        for machine in await self._fleet.machines():
+            station = self._stations.get(machine.name)
+            if not station or station.machine is not machine:
+                station = self._stations[machine.name] = Station(machine, self._settings)
+            try:
+                await station.open()
+                stations.append(station)
+            except PannierError as error:
+                failure = error
+        self._report([w for station in stations for w in station.warnings] + [str(failure or "")])
+        if not stations:
+            raise failure or BusyError("no machine is up to run workers; check the Ray cluster")
+        return stations
+
+    async def close(self) -> None:
+        for station in self._stations.values():
+            with contextlib.suppress(PannierError):
+                await station.spare.close()
+        await self._fleet.close()
+
+    def _report(self, warnings: list[str]) -> None:
+        for warning in warnings:
+            if warning and warning not in self._warned:
+                self._journal.record("warning", "", warning)
+        self._warned = set(warnings)

@@ -1,0 +1,191 @@
+"""Everything the APIs can ask of the server."""
+
+import asyncio
+import contextlib
+import math
+import time
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from pannier.core import messages as m
+from pannier.core.errors import NotFoundError
+from pannier.core.events import Done, Notice, TextEvent, Vectors
+from pannier.core.files import ModelFiles
+from pannier.core.plan import ImaginedMachine, LoadedModel, MachineReport, Overview, Plan
+from pannier.core.requests import Completion, EmbedRequest, ModelRequest, RerankRequest, TextRequest
+from pannier.core.settings import Settings
+from pannier.scheduler import status
+from pannier.scheduler.link import A, Link, WorkerDiedError
+from pannier.scheduler.local import LocalMachine
+from pannier.scheduler.machines import Fleet, binding
+from pannier.scheduler.scheduler import Scheduler
+from pannier.service.demands import demand_for, load_notices, require
+from pannier.service.library import Library
+from pannier.service.metrics import Metrics
+from pannier.service.model import Model, unstored_model
+from pannier.service.prompts import IMAGE_TOKENS, Prompter
+from pannier.service.text import TextRun
+from pannier.service.vectors import compute_vectors
+
+
+class Service:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.library = Library(settings, self._quantize, self._preflight)
+        self._local = LocalMachine(settings)
+        self._scheduler = Scheduler(settings, self._fleet())
+        self._metrics = Metrics(self._scheduler.journal)
+
+    async def start(self) -> None:
+        self._scheduler.start()
+        for notice in await asyncio.to_thread(self.library.notices):
+            self._scheduler.journal.record("warning", "", notice)
+
+    async def close(self) -> None:
+        await self._scheduler.close()
+        await self._local.close()
+
+    async def generate(self, request: TextRequest) -> AsyncGenerator[TextEvent, None]:
+        with self._metrics.request("generate"):
+            run = await self._text_run(request)
+            events = self._metrics.watch(run.demand.name, run.events(self._scheduler))
+            async with contextlib.aclosing(events):
+                while not isinstance(event := await anext(events), Done):
+                    yield event
+        yield event
+
+    async def render(self, request: TextRequest) -> str:
+        return (await (await self._text_run(request)).prompter.whole()).text
+
+    async def count_tokens(self, request: TextRequest) -> int:
+        run = await self._text_run(request)
+        prompt, files = await run.prompter.whole(), run.demand.files
+        counted = await self._translate(m.Tokenize(files, prompt.text, as_prompt=True), m.Tokens)
+        return len(counted.tokens) + IMAGE_TOKENS * len(prompt.images)
+
+    async def preload(self, request: ModelRequest) -> tuple[Notice, ...]:
+        model = await self.library.resolve(request.model)
+        demand, notices = demand_for(request, model, self.settings)
+        async with self._scheduler.lease(replace(demand, is_preload=True)) as resident:
+            return notices + load_notices(demand, resident)
+
+    async def unload(self, model: str) -> None:
+        names = {r.demand.name: r.demand.files for r in self._scheduler.table.residents}
+        # A model can be deleted while it is loaded, and must still be stoppable.
+        files = names.get(model) or names.get(f"{model}:latest")
+        await self._scheduler.unload(files or (await self.library.resolve(model)).files)
+
+    async def embed(self, request: EmbedRequest) -> Vectors:
+        return await self._vectors(request, "embed")
+
+    async def rerank(self, request: RerankRequest) -> Vectors:
+        return await self._vectors(request, "rerank")
+
+    async def tokenize(self, model: str, text: str) -> list[int]:
+        files = (await self.library.resolve(model)).files
+        return (await self._translate(m.Tokenize(files, text, as_prompt=False), m.Tokens)).tokens
+
+    async def detokenize(self, model: str, tokens: Sequence[int]) -> str:
+        files = (await self.library.resolve(model)).files
+        return (await self._translate(m.Detokenize(files, tuple(tokens)), m.Text)).text
+
+    async def plan(
+        self,
+        model: str,
+        options: dict[str, Any],
+        machine: ImaginedMachine | None = None,
+        insecure: bool = False,
+        remote: bool = False,
+    ) -> Plan:
+        request = ModelRequest(model=model, options=options)
+        try:
+            return await self._plan(request, await self.library.resolve(model), machine)
+        except NotFoundError:
+            if not remote:
+                raise
+        async with self.library.remote_files(model, insecure) as files:
+            return await self._plan(
+                request, await asyncio.to_thread(unstored_model, model, files), machine
+            )
+
+    async def loaded(self) -> list[LoadedModel]:
+        return await status.loaded_models(self._scheduler)
+
+    async def overview(self) -> Overview:
+        scheduler, models = self._scheduler, await self.loaded()
+        devices = await status.device_states(scheduler, models)
+        incidents = tuple(scheduler.journal.incidents)
+        return Overview(
+            tuple(devices), tuple(models), scheduler.queued, self._metrics.output_tokens, incidents
+        )
+
+    async def machine(self) -> MachineReport:
+        return await status.machine_report(self._scheduler)
+
+    async def metrics(self) -> bytes:
+        overview = await self.overview()
+        return self._metrics.render(overview.models, overview.devices, overview.queued)
+
+    def _fleet(self) -> Fleet:
+        if not self.settings.ray:
+            return self._local
+        from pannier.scheduler.cluster import Cluster
+
+        return Cluster(self.settings)
+
+    async def _text_run(self, request: TextRequest) -> TextRun:
+        started = time.perf_counter_ns()
+        model, given = await self.library.resolve(request.model), request.input
+        demand, notices = demand_for(request, model, self.settings, ignored=request.ignored)
+        earlier = ""
+        if isinstance(given, Completion) and given.context:
+            earlier = (await self._translate(m.Detokenize(model.files, given.context), m.Text)).text
+        prompter = Prompter(request, model, earlier)
+        return TextRun(request, demand, prompter, notices + prompter.notices, started)
+
+    async def _vectors(self, request: EmbedRequest | RerankRequest, kind: str) -> Vectors:
+        with self._metrics.request(kind):
+            started, model = time.perf_counter_ns(), await self.library.resolve(request.model)
+            if kind == "rerank" or "completion" not in model.capabilities:
+                require(model, request.model, "rerank" if kind == "rerank" else "embedding")
+            demand, notices = demand_for(request, model, self.settings, embedding=True)
+            return await compute_vectors(request, demand, notices, self._scheduler, started)
+
+    async def _plan(
+        self, request: ModelRequest, model: Model, machine: ImaginedMachine | None
+    ) -> Plan:
+        demand, notices = demand_for(request, model, self.settings)
+        plan = await self._scheduler.advisor.plan(demand, machine, "vision" in model.capabilities)
+        return msgspec.structs.replace(plan, notes=(*(n.message for n in notices), *plan.notes))
+
+    async def _translate(self, question: m.Tokenize | m.Detokenize, expected: type[A]) -> A:
+        """Use the vocabulary of a loaded worker, or else have the spare read it without weights."""
+        for resident in self._scheduler.table.residents:
+            if resident.is_open and resident.demand.files == question.files:
+                with contextlib.suppress(WorkerDiedError):
+                    return await resident.link.ask(question, expected)
+        station = (await self._scheduler.stations.current())[0]
+        staged = msgspec.structs.replace(
+            question, files=await station.machine.stage(question.files)
+        )
+        return await station.spare.ask(staged, expected)
+
+    async def _quantize(self, source: Path, destination: Path, file_type: str) -> None:
+        threads = binding(await self._local.thread_limits()).value
+        link = Link(await self._local.spawn(), stall_seconds=math.inf)
+        link.title, link.hint = "the quantizer", "check that there is memory for one tensor"
+        try:
+            await link.ask(m.Quantize(str(source), str(destination), file_type, threads), m.Ack)
+        finally:
+            await link.stop()
+
+    async def _preflight(self, name: str, files: ModelFiles) -> str | None:
+        model = await asyncio.to_thread(unstored_model, name, files)
+        demand, _ = demand_for(ModelRequest(model=name), model, self.settings)
+        advisor = self._scheduler.advisor
+        found = await advisor.advise(replace(demand, is_plan=True))
+        return None if found.decision.fits else str(await advisor.refusal(found))

@@ -1,0 +1,47 @@
+"""The pipeline for embeddings and reranking scores."""
+
+import math
+import time
+from array import array
+
+from pannier.core import messages as m
+from pannier.core.errors import PannierError
+from pannier.core.events import Notice, Vectors
+from pannier.core.requests import EmbedRequest, RerankRequest
+from pannier.scheduler.resident import Demand
+from pannier.scheduler.scheduler import Scheduler
+from pannier.service.demands import load_notices
+
+
+async def compute_vectors(
+    request: EmbedRequest | RerankRequest,
+    demand: Demand,
+    notices: tuple[Notice, ...],
+    scheduler: Scheduler,
+    started_ns: int,
+) -> Vectors:
+    inputs = request.inputs if isinstance(request, EmbedRequest) else request.documents
+    query = request.query if isinstance(request, RerankRequest) else None
+    async with scheduler.lease(demand) as resident:
+        load_ns = time.perf_counter_ns() - started_ns
+        question = m.Embed(inputs, resident.context_for(demand), request.truncate, query)
+        answer = await resident.link.ask(question, m.Embedded)
+        notices += load_notices(demand, resident) + answer.warnings
+    rows = []
+    for index, data in enumerate(answer.rows):
+        row = array("f", data).tolist()
+        if not math.isfinite(sum(row)):
+            raise PannierError(
+                f"{request.model} gave NaN or infinity for input {index}; its file may be damaged, "
+                "so pull it again"
+            )
+        rows.append(_shaped(row, request) if isinstance(request, EmbedRequest) else row)
+    total_ns = time.perf_counter_ns() - started_ns
+    return Vectors(rows, answer.prompt_tokens, load_ns, total_ns, notices)
+
+
+def _shaped(row: list[float], request: EmbedRequest) -> list[float]:
+    if request.dimensions and request.dimensions > 0:
+        row = row[: request.dimensions]
+    length = math.hypot(*row)
+    return [value / length for value in row] if request.normalize and length else row

@@ -1,0 +1,129 @@
+"""A worker's three threads.
+
+One reads the connection and answers pings, so that the server can tell slow from frozen. One
+prepares requests (tokens, images, grammars), so that a big one stalls no stream. The main thread
+owns the llama context and steps the engine.
+"""
+
+import contextlib
+import functools
+import os
+import signal
+import threading
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from queue import SimpleQueue
+
+from pannier.core import messages as m
+from pannier.core.errors import PannierError
+from pannier.worker.channel import Channel
+from pannier.worker.loaded import Embedder, Generator, load
+from pannier.worker.surveyor import Surveyor
+
+Task = Callable[[], m.Answer | None]
+
+
+def serve() -> None:
+    # The server decides when a worker ends, and drains it first.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    Worker(Channel()).run()
+
+
+class Worker:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._surveyor = Surveyor()
+        self._loaded: Generator | Embedder | None = None
+        self._to_prepare: SimpleQueue[tuple[int, m.Question]] = SimpleQueue()
+        self._to_run: SimpleQueue[tuple[int, Task]] = SimpleQueue()
+        self._progress = 0
+        self._is_working = False
+
+    def run(self) -> None:
+        for loop in (self._read, self._prepare):
+            threading.Thread(target=_or_exit, args=(loop,), daemon=True).start()
+        _or_exit(self._work)
+
+    def _read(self) -> None:
+        for call, question in self._channel:
+            if isinstance(question, m.Ping):
+                self._channel.send([(call, m.Pong(self._progress, self._is_working))])
+            else:
+                self._to_prepare.put((call, question))
+
+    def _prepare(self) -> None:
+        while True:
+            call, question = self._to_prepare.get()
+            self._attempt(call, functools.partial(self._route, call, question))
+            del question
+
+    def _work(self) -> None:
+        while True:
+            engine = self._loaded.engine if self._loaded else None
+            if engine and engine.has_work and self._to_run.empty():
+                self._channel.send(engine.step())
+            else:
+                self._is_working = not self._to_run.empty()
+                call, task = self._to_run.get()
+                self._is_working = True
+                self._attempt(call, task)
+                del task
+            self._advance()
+
+    def _advance(self) -> None:
+        self._progress += 1
+
+    def _attempt(self, call: int, task: Task) -> None:
+        try:
+            answer = task()
+        except PannierError as error:
+            answer = m.Failure(error.status, str(error))
+        except OSError as error:
+            answer = m.Failure(500, f"cannot read the model ({error}); pull it again")
+        if answer:
+            self._channel.send([(call, answer)])
+
+    def _route(self, call: int, question: m.Question) -> m.Answer | None:
+        """Answer here what needs no context, and pass the rest to the main thread."""
+        loaded = self._loaded
+        task: Task
+        match question:
+            case m.Tokenize() | m.Detokenize() if loaded:
+                return loaded.translate(question)
+            case m.Generate() if isinstance(loaded, Generator):
+                job = loaded.prepare(call, question)
+                self._channel.send([(call, job.accepted)])
+                task = functools.partial(loaded.engine.submit, job)
+            case m.Embed() if isinstance(loaded, Embedder):
+                task = functools.partial(loaded.engine.submit, loaded.prepare(call, question))
+            case m.Cancel():
+                task = functools.partial(loaded.engine.cancel, call) if loaded else lambda: None
+            case m.Load():
+                task = functools.partial(self._load, question)
+            case m.SetCache() | m.SetThreads() | m.LoadProjector() if loaded:
+                task = functools.partial(loaded.adjust, question)
+            case _:
+                task = functools.partial(self._surveyor.answer, question)
+        self._to_run.put((call, task))
+        return None
+
+    def _load(self, request: m.Load) -> m.Loaded:
+        self._surveyor.forget()
+        self._loaded, buffers = load(request, self._advance)
+        return m.Loaded(buffers)
+
+
+def _or_exit(loop: Callable[[], None]) -> None:
+    """A worker missing a thread is no use, and one without a server must not linger."""
+    try:
+        loop()
+    except ConnectionError:
+        pass
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)

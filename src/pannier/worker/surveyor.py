@@ -1,0 +1,68 @@
+"""What a worker answers before it holds a model: devices, dry runs and vocabularies."""
+
+import psutil
+
+from pannier.core import messages as m
+from pannier.core.files import ModelFiles
+from pannier.core.footprint import Split
+from pannier.native import devices
+from pannier.native.breakdown import measure
+from pannier.native.context import Context
+from pannier.native.facts import read_facts
+from pannier.native.library import engine_description, release_freed_memory
+from pannier.native.model import Mode, Model
+from pannier.native.quantize import quantize
+from pannier.native.vocabulary import Vocabulary
+from pannier.worker.images import SCRATCH_BYTES
+
+
+class Surveyor:
+    def __init__(self) -> None:
+        self._idle_bytes: int = psutil.Process().memory_info().rss
+        # Reading a vocabulary is most of a dry run's time, and questions come in runs.
+        self._model: Model | None = None
+
+    def answer(self, question: m.Question) -> m.Answer:
+        match question:
+            case m.Probe(rpc):
+                found, problems = devices.probe(rpc)
+                return m.Probed(
+                    engine_description(), tuple(found), self._idle_bytes, tuple(problems)
+                )
+            case m.Inspect(files):
+                return m.Inspected(read_facts(self._described(files, Mode.DRY_RUN)))
+            case m.Measure(files, shape, split):
+                context = Context(self._described(files, Mode.DRY_RUN, split), shape)
+                try:
+                    return m.Measured(measure(context))
+                finally:
+                    context.close()
+            case m.MeasureProjector(files, batch):
+                from pannier.native.projector import projector_size
+
+                return m.ProjectorSize(projector_size(files, batch), SCRATCH_BYTES)
+            case m.Tokenize(files) | m.Detokenize(files):
+                return translate(self._described(files, Mode.VOCABULARY).vocabulary, question)
+            case m.Quantize():
+                quantize(question)
+                return m.Ack()
+        raise TypeError(f"this worker cannot answer {type(question).__name__}")
+
+    def forget(self) -> None:
+        if self._model:
+            self._model.close()
+            self._model = None
+            release_freed_memory()
+
+    def _described(self, files: ModelFiles, mode: Mode, split: Split | None = None) -> Model:
+        model, split = self._model, split or Split()
+        if not model or (model.files, model.mode, model.split) != (files, mode, split):
+            self.forget()
+            model = self._model = Model(files, mode, split)
+        return model
+
+
+def translate(vocabulary: Vocabulary, question: m.Tokenize | m.Detokenize) -> m.Answer:
+    if isinstance(question, m.Tokenize):
+        return m.Tokens(vocabulary.tokenize(question.text, as_prompt=question.as_prompt))
+    return m.Text(vocabulary.detokenize(question.tokens))

@@ -1,0 +1,23 @@
+import pytest
+
+from tests.support.models import real_store
+from tests.support.reference import copy_store
+from tests.support.server import pannier_server
+
+
+@pytest.fixture(scope="session")
+def store():
+    """Real models: `smol` (SmolLM2-135M-Instruct, Q8_0) and `minilm`. Read-only."""
+    return real_store()
+
+
+@pytest.fixture
+def own_store(store, tmp_path):
+    return copy_store(store, tmp_path / "store")
+
+
+@pytest.fixture(scope="session")
+def server(store, tmp_path_factory):
+    home = tmp_path_factory.mktemp("server")
+    with pannier_server(copy_store(store, home / "store"), home) as running:
+        yield running

@@ -1,0 +1,54 @@
+"""Putting models in a store through a real server, as `pannier create` does."""
+
+import hashlib
+import json
+import shutil
+import tempfile
+from pathlib import Path
+
+from filelock import FileLock
+
+import pannier
+from tests.support.checkpoints import CACHE, MINILM, SMOL, checkpoint
+from tests.support.server import pannier_server
+
+
+def create(server, name, source, **fields):
+    """Create `name` from a GGUF file or a checkpoint's folder."""
+    folder = source if source.is_dir() else source.parent
+    files = {}
+    for path in sorted(source.rglob("*")) if source.is_dir() else [source]:
+        relative = path.relative_to(folder).as_posix()
+        if path.is_file() and not relative.startswith("."):
+            data = path.read_bytes()
+            files[relative] = "sha256:" + hashlib.sha256(data).hexdigest()
+            server.http.post(f"/api/blobs/{files[relative]}", content=data).raise_for_status()
+    response = server.post("/api/create", model=name, files=files, stream=False, **fields)
+    assert response.status_code == 200, response.text
+    return name
+
+
+def weights_path(store, name):
+    manifest = store / "manifests/registry.ollama.ai/library" / name / "latest"
+    layer = next(x for x in json.loads(manifest.read_text())["layers"] if "model" in x["mediaType"])
+    return store / "blobs" / layer["digest"].replace(":", "-")
+
+
+def real_store():
+    """A store with `smol` and `minilm`, made again whenever the code that makes it changes."""
+    package = Path(pannier.__file__).parent
+    sources = sorted(p for name in ("formats", "store") for p in (package / name).rglob("*.py"))
+    version = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
+    store = CACHE / "stores" / version
+    store.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(CACHE / "stores.lock"):
+        if not store.exists():
+            for old in sorted(store.parent.iterdir(), key=lambda path: path.stat().st_mtime)[:-3]:
+                shutil.rmtree(old)
+            with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
+                draft = Path(scratch) / "store"
+                with pannier_server(draft, Path(scratch) / "home") as server:
+                    create(server, "smol", checkpoint(SMOL), quantize="q8_0")
+                    create(server, "minilm", checkpoint(MINILM))
+                draft.rename(store)
+    return store
