@@ -6,7 +6,7 @@ from typing import Any, Literal
 import msgspec
 
 from pannier.api.decoding import parse_json
-from pannier.api.fields import check_image_count, checked_schema
+from pannier.api.fields import check_images, checked_schema
 from pannier.core.conversation import Message, Tool, ToolChoice
 from pannier.core.errors import BadRequestError
 from pannier.core.requests import Chat
@@ -59,7 +59,7 @@ def chat_of(
 ) -> Chat:
     if not messages:
         raise BadRequestError("the conversation is empty; send at least one message")
-    check_image_count(sum(len(message.images) for message in messages))
+    check_images([image for message in messages for image in message.images])
     offered = () if choice == "none" else tuple(_tool(tool) for tool in tools if tool.is_function)
     return Chat(tuple(_with_tool_names(messages)), offered, _tool_choice(choice, offered))
 
@@ -72,7 +72,7 @@ def unhonoured_tools(
     names = [f"tools of type {tool.type}" for tool in tools if not tool.is_function]
     # Only a forced call is held to its schema by a grammar.
     if choice == "auto" and any(tool.definition.strict for tool in tools):
-        names.append("strict (on a tool that is not forced by tool_choice)")
+        names.append("strict without a forced tool_choice")
     if tools and not parallel:
         names.append("the limit of one tool call")
     return tuple(dict.fromkeys(names))

@@ -3,7 +3,7 @@
 import base64
 import io
 import warnings
-from collections.abc import Iterable, Sized
+from collections.abc import Sequence, Sized
 from typing import Annotated, Any
 
 import msgspec
@@ -83,26 +83,23 @@ def check_batch(inputs: Sized) -> None:
         )
 
 
-def check_image_count(count: int) -> None:
-    if count > limits.IMAGES_PER_REQUEST:
+def check_images(images: Sequence[bytes]) -> None:
+    if len(images) > limits.IMAGES_PER_REQUEST:
         raise TooLargeError(
-            f"{count} images are more than the {limits.IMAGES_PER_REQUEST} that one request "
+            f"{len(images)} images are more than the {limits.IMAGES_PER_REQUEST} that one request "
             "may hold; leave out the older ones"
         )
-
-
-def decode_images(encoded: Iterable[str]) -> tuple[bytes, ...]:
-    return tuple(decode_image(text) for text in encoded)
+    if any(map(_is_oversized, images)):
+        raise TooLargeError(f"an image has more than {limits.IMAGE_PIXELS:,} pixels; scale it down")
 
 
 def decode_image(text: str) -> bytes:
     try:
-        image = base64.b64decode(text.replace("\n", "").replace("\r", ""), validate=True)
+        return base64.b64decode(text.replace("\n", "").replace("\r", ""), validate=True)
     except ValueError:
-        raise BadRequestError("an image is not valid base64; send the file's bytes so") from None
-    if _is_oversized(image):
-        raise TooLargeError(f"an image has more than {limits.IMAGE_PIXELS:,} pixels; scale it down")
-    return image
+        raise BadRequestError(
+            "an image is not valid base64; send the file's contents encoded, not its path"
+        ) from None
 
 
 def decode_image_url(url: str) -> bytes:
@@ -121,7 +118,7 @@ def _is_oversized(image: bytes) -> bool:
     try:
         with (
             warnings.catch_warnings(action="ignore"),
-            Image.open(io.BytesIO(image), formats=("PNG", "JPEG", "WEBP", "GIF", "BMP")) as opened,
+            Image.open(io.BytesIO(image), formats=("PNG", "JPEG", "WEBP")) as opened,
         ):
             return opened.width * opened.height > limits.IMAGE_PIXELS
     except Image.DecompressionBombError:

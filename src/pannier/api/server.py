@@ -74,6 +74,8 @@ class Server(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
+        for notice in self._service.library.notices():
+            log.warning("%s", notice)
         if not self._address.is_loopback and not self._service.settings.api_keys:
             log.warning(
                 "Anyone who can reach %s may run, pull and delete models; "

@@ -132,11 +132,17 @@ async def _report(call: Call, steps: AsyncGenerator[Progress, None], stream: boo
     if stream:
         return Stream(_lines(await anext(steps), steps))
     warnings = [
-        Notice("over_budget", step.status.removeprefix(_WARNING))
+        _notice(step.status.removeprefix(_WARNING))
         async for step in steps
         if step.status.startswith(_WARNING)
     ]
     return final_reply({"status": "success"}, warnings)
+
+
+def _notice(text: str) -> Notice:
+    """A transfer warns either that the model will not fit or that a part of it has no effect."""
+    is_refusal = text.startswith("model requires more")
+    return Notice("over_budget" if is_refusal else "option_ignored", text)
 
 
 async def _lines(first: Progress, rest: AsyncGenerator[Progress, None]) -> Chunks:

@@ -9,9 +9,9 @@ from pannier.api.fields import (
     ModelBody,
     TokenId,
     TopLogprobs,
-    check_image_count,
+    check_images,
     checked_schema,
-    decode_images,
+    decode_image,
 )
 from pannier.core.conversation import Message, Think, ToolCall
 from pannier.core.errors import BadRequestError
@@ -42,7 +42,7 @@ class WireMessage(msgspec.Struct):
             self.role.lower(),
             self.content,
             self.thinking,
-            decode_images(self.images),
+            tuple(map(decode_image, self.images)),
             tuple(ToolCall(c.function.name, c.function.arguments, c.id) for c in self.tool_calls),
             self.tool_name,
             self.tool_call_id,
@@ -94,14 +94,15 @@ class GenerateBody(TextBody):
             raise BadRequestError("raw mode does not support template, system, or context")
         if not (self.prompt or self.suffix or self.images):
             return None
-        check_image_count(len(self.images))
+        images = tuple(map(decode_image, self.images))
+        check_images(images)
         completion = Completion(
             self.prompt,
             self.suffix,
             self.system,
             self.template,
             self.context,
-            decode_images(self.images),
+            images,
             self.raw,
             return_context=not self.raw,
         )

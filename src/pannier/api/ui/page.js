@@ -80,10 +80,10 @@ const samples = [];
 
 function drawChart(svg, values, least) {
   const top = Math.max(least, ...values) * 1.15;
-  const left = SAMPLES + 1 - values.length;
-  const points = values.map((value, i) => `${left + i},${(39 - (38 * value) / top).toFixed(2)}`);
+  const step = SAMPLES / Math.max(values.length - 1, 1);
+  const points = values.map((value, i) => `${(i * step).toFixed(2)},${(39 - (38 * value) / top).toFixed(2)}`);
   svg.querySelector(".line").setAttribute("d", `M${points.join("L")}`);
-  svg.querySelector(".area").setAttribute("d", `M${left},40L${points.join("L")}V40Z`);
+  svg.querySelector(".area").setAttribute("d", `M0,40L${points.join("L")}V40Z`);
 }
 
 function showFigures(state) {
