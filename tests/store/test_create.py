@@ -149,8 +149,14 @@ def test_a_peft_adapter_is_converted_for_its_base(shelf, tmp_path):
     assert len(shelf.resolve("b").files.adapters) == 1
 
 
-def test_the_converters_refusal_reaches_the_client(shelf):
-    config = json.dumps({"architectures": ["GPT2LMHeadModel"]}).encode()
-    with pytest.raises(PannierError, match="GPT2LMHeadModel") as refusal:
-        shelf.make("a", {"config.json": config, "model.safetensors": b"x"})
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
+        ({"pooling_mode_mean_tokens": True}, "base names only"),
+    ],
+)
+def test_the_converters_refusal_reaches_the_client(shelf, config, message):
+    with pytest.raises(PannierError, match=message) as refusal:
+        shelf.make("a", {"config.json": json.dumps(config).encode(), "model.safetensors": b"x"})
     assert refusal.value.status == 400

@@ -125,11 +125,7 @@ class _Transfer:
 
     async def _fetch_part(self, part: Part) -> None:
         async with self._streams:
-            try:
-                await retrying(lambda: self._attempt(part), TRANSFER_TRIES, lambda: part.completed)
-            finally:
-                with contextlib.suppress(OSError):
-                    await in_thread(self._partial.save, part)
+            await retrying(lambda: self._attempt(part), TRANSFER_TRIES, lambda: part.completed)
 
     async def _attempt(self, part: Part) -> None:
         if part.completed == part.size:
@@ -173,7 +169,7 @@ class _Transfer:
                 elif len(pending) >= MIB:
                     await flush(save=False)
         finally:
-            await flush(save=False)
+            await flush(save=True)
 
     def _show_total(self) -> None:
         self._show(sum(part.completed for part in self._parts))

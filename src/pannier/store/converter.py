@@ -56,6 +56,11 @@ def _run(job: Job) -> Outcome:
         return Outcome()
     if job.task == "adapter":
         return Outcome(str(convert_adapter(files, read_header(Path(job.base)), folder)))
+    if "config.json" in files and "pooling_mode_mean_tokens" in _config(files["config.json"]):
+        raise BadRequestError(
+            "config.json is really 1_Pooling/config.json, because the `ollama` 0.24 command "
+            "sends base names only; use `pannier create`"
+        )
     converted = convert(files, folder, lambda completed, total: _send(Update(completed, total)))
     return Outcome(str(converted.model), str(converted.projector or ""), converted.stop)
 
