@@ -36,7 +36,8 @@ def plan_reply(
 ) -> Reply:
     offered = _callable_tools(syntax, tools, tool_choice)
     constrained = format is not None or tool_choice is not None
-    prefill = _prefill(syntax, prompt, think, constrained)
+    prefill = syntax.restart(prompt) if constrained else ""
+    prefill += _prefill(syntax, prompt + prefill, think, constrained)
     prompt += prefill
     constraint = None
     if constrained:

@@ -19,6 +19,10 @@ if TYPE_CHECKING:
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _SPANNING_KEYWORDS = ("anyOf", "oneOf", "enum", "const", "minProperties", "maxProperties")
 
+# Each argument is a rule inside the one before, and llguidance compiles rules by recursion.
+_ARGUMENTS = 500
+_GRAMMAR_CHARS = 512 * 1024
+
 
 class Grammar:
     """Each method adds the rules it needs and returns a Lark expression."""
@@ -74,7 +78,10 @@ class Grammar:
                 raise refusal(keyword, "spans arguments that this model writes one by one")
         needed = document.required(schema)
         members = document.members(schema)
-        members |= {name: True for name in needed if name not in members}
+        undeclared = schema.get("additionalProperties", {"type": "string"})
+        members |= {name: undeclared for name in needed if name not in members}
+        if len(members) > _ARGUMENTS:
+            raise refusal("properties", f"has more than {_ARGUMENTS} entries")
         # Built from the end: `first` may start the list, `later` follows an argument.
         first = later = '""'
         for name, member in reversed(members.items()):
@@ -87,6 +94,8 @@ class Grammar:
     def constraint(self, start: str, after: str = "") -> Constraint:
         lark = "\n".join([f"start: {start}", *self._rules, ""])
         stand_ins = "".join(f"{name}: {_quoted(text)}\n" for text, name in self._literals.items())
+        if len(lark) + len(stand_ins) > _GRAMMAR_CHARS:
+            raise BadRequestError("the JSON schema is too large to enforce; simplify it")
         if problem := _problem(lark + stand_ins):
             raise self._explain(problem)
         return Constraint(lark, tuple(self._literals), after)

@@ -24,6 +24,12 @@ _UNENFORCEABLE = (
 _OBJECT_KEYWORDS = frozenset({"properties", "required"})
 _OPENING_KEYWORDS = ("additionalProperties", "patternProperties", "propertyNames")
 
+# llguidance follows references by recursion, and overflows an 8 MiB stack, killing the process,
+# between 1,000 and 3,000 levels down.
+_REFERENCE_LEVELS = 640
+# Intersecting schemas takes llguidance quadratic time.
+_CONJUNCTS = 256
+
 
 class _Role(NamedTuple):
     """What the schemas around this one ask of it."""
@@ -39,14 +45,19 @@ class Rewriter:
         self._document = Document(root)
         self._names: dict[tuple[str, _Role], str] = {}
         self._pending: list[tuple[str, Any, _Role]] = []
+        self._deepest_reference = 0
         # Kept so that a failure to compile can be traced to one of them.
         self.patterns: list[str] = []
 
     def rewrite(self, schema: Any) -> dict[str, Any]:
         """`schema` is the root or a part of it."""
         result = self._schema(schema, "schema", 0)
-        definitions = {}
+        definitions, levels = {}, 0
         while self._pending:
+            # No path of references is longer than one through every definition in turn.
+            levels, self._deepest_reference = levels + self._deepest_reference, 0
+            if levels > _REFERENCE_LEVELS:
+                raise refusal("$ref", "links too many definitions")
             name, target, role = self._pending.pop()
             definitions[name] = self._schema(target, "$ref", 0, role)
         result = result if isinstance(result, dict) else {"allOf": [result]}
@@ -60,7 +71,7 @@ class Rewriter:
             raise refusal(keyword, "must hold schemas, which are objects or booleans")
         if schema.get("not") in ({}, True):  # zod's way to say "never"
             return False
-        _refuse_unenforceable(schema)
+        _refuse_unenforceable(schema, role)
         declared_kinds(schema)
         result = {"type": schema["type"]} if schema.get("type") is not None else {}
         for keywords in (scalars.constants, scalars.counts, scalars.ranges, scalars.text):
@@ -131,7 +142,10 @@ class Rewriter:
 
     def _combined(self, schema: dict[str, Any], depth: int, role: _Role) -> dict[str, Any]:
         parts = [self._schema(part, "allOf", depth, role) for part in field(schema, "allOf", list)]
+        if len(parts) > _CONJUNCTS:
+            raise refusal("allOf", f"has more than {_CONJUNCTS} parts")
         if "$ref" in schema:
+            self._deepest_reference = max(self._deepest_reference, depth)
             parts.insert(0, self._reference(schema["$ref"], role))
         for keyword in ("anyOf", "oneOf"):
             if schema.get(keyword) is None:
@@ -174,10 +188,8 @@ class Rewriter:
             result["type"] = "object"
         names = [n for part in family for n in (*field(part, "properties", dict), *required(part))]
         is_strict = schema.get("unevaluatedProperties") is False
-        if (
-            "additionalProperties" in result
-            or (not is_strict
-            and _invites_more(family, len(set(names))))
+        if "additionalProperties" in result or (
+            not is_strict and _invites_more(family, len(set(names)))
         ):
             return
         result["properties"] = dict.fromkeys(names, True) | result.get("properties", {})
@@ -192,12 +204,12 @@ def _invites_more(family: list[dict[str, Any]], named: int) -> bool:
     )
 
 
-def _refuse_unenforceable(schema: dict[str, Any]) -> None:
+def _refuse_unenforceable(schema: dict[str, Any], role: _Role) -> None:
     for keyword in _UNENFORCEABLE:
         if keyword in schema and not _is_vacuous(keyword, schema):
             raise refusal(keyword, "is not supported")
     extra = schema.get("unevaluatedProperties", True)
-    if extra is not True and not (extra is False and "properties" in schema):
+    if extra is not True and not (extra is False and "properties" in schema and role.closes):
         raise refusal("unevaluatedProperties", "is supported only as false, beside properties")
 
 

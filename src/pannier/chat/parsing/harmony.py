@@ -34,6 +34,10 @@ class Harmony(Syntax):
             header = yield from _read_header(reader, output)
             yield from _read_body(reader, output, header, tools, constrained)
 
+    def restart(self, prompt: str) -> str:
+        is_mid_message = "<|start|>" in prompt and not prompt.endswith((CUE, ANALYSIS))
+        return END + CUE if is_mid_message else ""
+
     def skip_thinking(self, prompt: str) -> str:
         return ANALYSIS + END + CUE if prompt.endswith(CUE) else ""
 

@@ -1,6 +1,8 @@
 """Learning the whole syntax of a model's replies from its template."""
 
 import re
+from dataclasses import replace
+from functools import partial
 
 from pannier.chat.parsing.calls import CallSyntax
 from pannier.chat.parsing.harmony import HARMONY
@@ -16,6 +18,7 @@ from pannier.core.conversation import Think
 _AROUND_THOUGHT = re.compile(
     rf"((?:{TAG.pattern})[^<\[]*){probes.THOUGHT}\s*({TAG.pattern})(\s*)", re.DOTALL
 )
+_THINKING_WORD = re.compile("think|thought|reason", re.IGNORECASE)
 _CLOSING_THINK_TAG = re.compile(r"</[\w:]*think(?:ing)?>|\[/THINK\]")
 
 
@@ -31,7 +34,13 @@ def go_syntax(template: GoTemplate) -> Syntax:
 def jinja_syntax(template: JinjaTemplate) -> Syntax:
     if "<|channel|>" in template.source and "<|message|>" in template.source:
         return HARMONY
-    return Syntax(_jinja_thinking(template), _jinja_calls(template))
+    thinking, calls = _jinja_thinking(template), _jinja_calls(template)
+    if calls and thinking:
+        # Some templates put an empty thought before calls, but not before text.
+        calls = replace(calls, opening=calls.opening.rpartition(thinking.closing)[2].lstrip())
+    if calls and template.eos:
+        calls = replace(calls, closing=calls.closing.partition(template.eos)[0])
+    return Syntax(thinking, calls)
 
 
 def _jinja_calls(template: JinjaTemplate) -> CallSyntax | None:
@@ -61,8 +70,10 @@ def _jinja_thinking(template: JinjaTemplate) -> Thinking | None:
 def _rendered_tags(template: JinjaTemplate) -> tuple[str, str, str] | None:
     # Some templates keep a thought only while the calls that it led to are being answered.
     for turn in (probes.THOUGHTFUL, probes.calling(probes.CALL, thinking=probes.THOUGHT)):
-        text = probes.attempt(lambda: template.transcript([probes.USER, turn], (), True))  # noqa: B023
-        if found := _AROUND_THOUGHT.search(text):
+        text = probes.attempt(partial(template.transcript, [probes.USER, turn], (), True))
+        found = _AROUND_THOUGHT.search(text)
+        # A tag with any other name frames every message, not only thoughts.
+        if found and _THINKING_WORD.search(found[1]):
             return found[1], found[2], found[3]
     return None
 

@@ -21,7 +21,7 @@ Transcript = Callable[[Sequence[Message], Sequence[Tool], Think], str]
 _HANDOVERS = ("<|eom_id|>", "<|tool_response>", "<start_function_response>", "<|observation|>")
 _ARGUMENTS = re.compile(rf'\{{\s*"{KEY}"\s*:\s*"{VALUE}"\s*\}}')
 _TWO_ARGUMENTS = ToolCall(CALL.name, {KEY: VALUE, OTHER_KEY: OTHER_VALUE}, CALL.id)
-_NO_ARGUMENTS = ToolCall(CALL.name, {}, CALL.id)
+_TYPED = ToolCall(OTHER_CALL.name, {KEY: "7", "count": 7, "list": [1, 2]}, OTHER_CALL.id)
 
 
 def spelling(transcript: Transcript, *calls: ToolCall) -> str:
@@ -46,7 +46,7 @@ def infer_calls(transcript: Transcript) -> CallSyntax | None:
     syntax = _json_syntax(text) or _gemma_syntax(text) or _tagged_syntax(transcript)
     if not syntax or not (syntax.marker or syntax.body.is_object):
         return None
-    if not _reads_back(syntax, text, CALL):
+    if not _reads_back(syntax, spelling(transcript, _TYPED), _TYPED):
         return None
     two = spelling(transcript, CALL, OTHER_CALL)
     parallel = replace(syntax, separator=_separator(syntax, two))
@@ -104,12 +104,10 @@ def _tagged_syntax(transcript: Transcript) -> CallSyntax | None:
     if not found:
         return None
     opening, to_key, before_value, to_next_key, _, to_end = found.groups()
-    # With no arguments, what follows the name meets what follows the last value.
-    to_end_of_none = spelling(transcript, _NO_ARGUMENTS).partition(CALL.name)[2]
     after_value = _shared_markup(to_next_key, to_end)
     before_key, closing = to_next_key.removeprefix(after_value), to_end.removeprefix(after_value)
     after_name = to_key.removesuffix(before_key)
-    if not all(map(words, (before_key, before_value, after_value, closing, to_end_of_none))):
+    if not all(map(words, (before_key, before_value, after_value, closing))):
         return None
     lead, end, closing = closing.partition(words(closing)[0])
     body = TaggedCall(after_name, before_key, before_value, after_value, lead + end)

@@ -78,7 +78,7 @@ def find_name(text: str, tools: Tools) -> str:
 def _read_object(reader: Reader) -> Reading[dict[str, Any]]:
     if not (yield from reader.sees("{")):
         raise MismatchError
-    value: dict[str, Any] = decode_json((yield from reader.json_object()))
+    value: dict[str, Any] = decode_json((yield from reader.json_container()))
     return value
 
 

@@ -122,8 +122,8 @@ class Reader:
                 return "".join(pieces)
             pieces.append((yield from self._char()))
 
-    def json_object(self) -> Reading[str]:
-        """The text from the brace that starts here to the one that balances it."""
+    def json_container(self) -> Reading[str]:
+        """The text from the bracket that starts here to the one that balances it."""
         pieces, depth = [self.take(1)], 1
         while depth:
             pieces.append((yield from self.span(_PLAIN_JSON)))

@@ -21,7 +21,7 @@ class Thinking:
         return prompt.rstrip().endswith(self.opening.strip())
 
     def is_over(self, prompt: str) -> bool:
-        return prompt.rstrip().endswith((self.closing + self.onward).strip())
+        return prompt.rstrip().endswith(self.closing)
 
     def read(self, reader: Reader, output: Output, prompt: str) -> Reading[None]:
         space = yield from reader.span(SPACE)
@@ -51,6 +51,10 @@ class Syntax:
             yield from self.calls.read(reader, output, tools, anywhere=not constrained)
         else:
             yield from reader.stream_until((), output.content)
+
+    def restart(self, prompt: str) -> str:
+        """The text that brings the prompt to where a grammar can begin."""
+        return ""
 
     def skip_thinking(self, prompt: str) -> str:
         """The text that stops a model thinking when its template would have it think."""

@@ -8,7 +8,7 @@ from pannier.chat.grammar.builder import Grammar
 from pannier.chat.parsing.calls import Tools
 from pannier.chat.parsing.markup import skip, words
 from pannier.chat.parsing.reader import SPACE, MismatchError, Reader, Reading
-from pannier.chat.parsing.values import typed_argument
+from pannier.chat.parsing.values import Parameter
 from pannier.core.conversation import Tool, ToolCall
 
 
@@ -35,20 +35,35 @@ class TaggedCall:
             yield from reader.span(SPACE)
             if not (yield from reader.accept(key_start)):
                 break
-            key, text = yield from self._read_argument(reader)
-            arguments[key] = typed_argument(text, tools[name], key)
+            key = yield from self._read_key(reader)
+            arguments[key] = yield from self._read_value(reader, Parameter.of(tools[name], key))
         yield from reader.expect(end)
         return ToolCall(name, arguments)
 
-    def _read_argument(self, reader: Reader) -> Reading[tuple[str, str]]:
-        between, after = words(self.before_value), words(self.after_value)
+    def _read_key(self, reader: Reader) -> Reading[str]:
+        between = words(self.before_value)
         key = yield from reader.until(between[0])
-        yield from skip(reader, between)
-        text = yield from reader.until(after[0])
+        if "=" in self.before_value and between[-1].endswith(">"):
+            # The rest of the tag is attributes, which vary with the value's type.
+            yield from reader.until(">")
+            reader.take(1)
+        else:
+            yield from skip(reader, between)
+        return key.strip()
+
+    def _read_value(self, reader: Reader, parameter: Parameter) -> Reading[Any]:
+        after = words(self.after_value)
+        text = yield from reader.span(SPACE)
+        # A string inside JSON may hold the closing tag.
+        if parameter.is_json and (yield from reader.sees('"')):
+            text += yield from reader.json_string()
+        elif parameter.is_json and ((yield from reader.sees("{")) or (yield from reader.sees("["))):
+            text += yield from reader.json_container()
+        text += yield from reader.until(after[0])
         yield from skip(reader, after)
         # Only the whitespace that the template adds is markup. The rest is the value's.
         text = text.removeprefix(self.before_value[len(self.before_value.rstrip()) :])
-        return key.strip(), text.removesuffix(self.after_value.partition(after[0])[0])
+        return parameter.value(text.removesuffix(self.after_value.partition(after[0])[0]))
 
     def write(self, call: ToolCall) -> str:
         arguments = (

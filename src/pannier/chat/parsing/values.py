@@ -2,11 +2,11 @@
 
 import json
 import math
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import msgspec
 
-from pannier.chat.grammar.shapes import Document, kind_of
+from pannier.chat.grammar.shapes import KINDS, Document, kind_of
 from pannier.chat.parsing.reader import MismatchError
 from pannier.core.conversation import Tool
 from pannier.core.errors import BadRequestError
@@ -48,16 +48,27 @@ def decode_bare(text: str) -> Any:
     return decode_json(_PYTHON_WORDS.get(text, text))
 
 
-def typed_argument(text: str, tool: Tool, key: str) -> Any:
-    """The value of an argument written without quotes: only the schema tells 12 from "12"."""
-    try:
-        value = decode_bare(text)
+class Parameter(NamedTuple):
+    """What a tool's schema says of an argument written without quotes: is 12 a number or text?"""
+
+    kinds: frozenset[str] = KINDS
+    # Whether a forced call writes it as JSON, even if it is a string.
+    is_json: bool = False
+
+    @classmethod
+    def of(cls, tool: Tool, key: str) -> Self:
         document = Document(tool.parameters)
-        schema = document.members(tool.parameters).get(key, True)
-        kinds = document.kinds(schema)
+        try:
+            schema = document.members(tool.parameters)[key]
+            return cls(document.kinds(schema), not document.is_bare_text(schema))
+        except (KeyError, BadRequestError):
+            return cls()
+
+    def value(self, text: str) -> Any:
+        try:
+            value = decode_bare(text)
+        except MismatchError:
+            return text
         if isinstance(value, str):
-            # The quotes are the value's own, except where a forced call is held to JSON.
-            return text if document.is_bare_text(schema) else value
-    except (MismatchError, BadRequestError):
-        return text
-    return value if kind_of(value) in kinds or "string" not in kinds else text
+            return value if self.is_json else text
+        return value if kind_of(value) in self.kinds or "string" not in self.kinds else text

@@ -16,6 +16,9 @@ from pannier.core.errors import BadRequestError
 SOURCE_CHARS = 256 * 1024
 # Of the thread's own processor time, so that a busy machine fails no honest template.
 SECONDS = 3.0
+# Real templates are quadratic in the messages: Gemma 4's needs 2 s for 1,000 (500,000 characters).
+_CHARS_PER_SECOND = 50_000
+_MOST_EXTRA_SECONDS = 27
 _BASE_CHARS = 1024 * 1024
 # JSON escapes make a character up to six.
 _CHARS_PER_INPUT_CHAR = 8
@@ -30,14 +33,15 @@ class Budget:
     def __init__(self, input_chars: int) -> None:
         self.value_chars = _BASE_CHARS + _CHARS_PER_INPUT_CHAR * input_chars
         self._total_chars = _TOTAL_PER_VALUE * self.value_chars
-        self._deadline = time.thread_time() + SECONDS
+        self._seconds = SECONDS + min(input_chars // _CHARS_PER_SECOND, _MOST_EXTRA_SECONDS)
+        self._deadline = time.thread_time() + self._seconds
         self._steps = 0
 
     def step(self) -> None:
         self._steps += 1
         if self._steps % _STEPS_PER_CLOCK_READING == 0 and time.thread_time() > self._deadline:
             raise BadRequestError(
-                f"the template ran for more than {SECONDS:g} s; fix it or send fewer messages"
+                f"the template ran for more than {self._seconds:g} s; fix it or send fewer messages"
             )
 
     def expect(self, chars: float) -> None:

@@ -33,7 +33,7 @@ class _Markup(NamedTuple):
 
 @functools.lru_cache(maxsize=32)
 def equivalent_go_template(jinja: str, bos: str, eos: str) -> str | None:
-    """None if no shape fits. The result has no tools or thinking: see `format._choose`."""
+    """None if no shape fits. Pannier itself keeps to the Jinja template, for tools and thinking."""
     try:
         # Ollama's tokenizer adds the BOS token, so its templates leave it out.
         original = JinjaTemplate(jinja, "", eos)
@@ -123,6 +123,8 @@ def _turns(markup: _Markup, before_question: str = "") -> str:
 
 
 def _when(condition: str, then: str, otherwise: str = "") -> str:
+    if then == otherwise:
+        return then
     return (
         "{{ if " + condition + " }}" + then + (otherwise and "{{ else }}" + otherwise) + "{{ end }}"
     )

@@ -10,12 +10,13 @@ from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any
 
 from gotpl import ExecutionBudget, SandboxPolicy, TemplateError
-from gotpl.compile import Program, compile_template
-from gotpl.parse import nodes, parse_template
-from gotpl.runtime import render_program
+from gotpl.compile.compiler import compile_template
+from gotpl.compile.instructions import Program
+from gotpl.parse import nodes
+from gotpl.parse.parser import parse_template
 from gotpl.runtime.callables import PreparedFunctionRegistry
 from gotpl.runtime.policy import ExecutionBudgetState
-from gotpl.runtime.sync_vm import _builtin_functions
+from gotpl.runtime.sync_vm import _builtin_functions, render_program
 
 from pannier.chat.templates import go_values
 from pannier.chat.templates.budget import (

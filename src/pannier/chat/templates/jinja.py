@@ -1,9 +1,10 @@
 """Giving a conversation to a Jinja template in the form that this template expects."""
 
+import enum
 import json
 import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,13 +12,23 @@ from msgspec.structs import replace
 
 from pannier.chat.history import is_continued, link_results, merge_neighbours
 from pannier.chat.templates import probes
-from pannier.chat.templates.repairs import REPAIRS, Repair
+from pannier.chat.templates.repairs import REPAIRS, Repair, with_names_in_ids
 from pannier.core.conversation import Message, Think, Tool, ToolCall
 from pannier.core.errors import BadRequestError
 
 _IMAGE_TAG = re.compile(r"(\[img-\d+\])")
 # Marks a place in the output. Random, so that no message holds it.
 _MARK = f"mark{secrets.token_hex(12)}"
+
+
+class _Form(enum.Enum):
+    """Unusual ways in which a template wants its variables."""
+
+    EMPTY_TOOLS = "an empty list of tools, instead of none"
+    CONTENT_PARTS = "content as a list of text and image parts"
+    THINKING_PART = "thinking as a part of the content"
+    ARGUMENTS_AS_TEXT = "arguments as a JSON string"
+    NAME_IN_ID = "ids of the form functions.NAME:INDEX"
 
 
 class JinjaTemplate:
@@ -27,10 +38,10 @@ class JinjaTemplate:
         # Imported on first use to keep it out of start-up.
         from pannier.chat.templates.jinja_engine import JinjaProgram
 
-        self.source = source
+        self.source, self.eos = source, eos
         self._program = JinjaProgram(source)
         self._tokens = {"bos_token": bos, "eos_token": eos}
-        self._content_as_parts = self._thinking_as_part = self._arguments_as_text = False
+        self._forms: set[_Form] = set()
         self._image_placeholder = ""
         self._repairs: list[Repair] = []
         self._learn_forms()
@@ -54,29 +65,36 @@ class JinjaTemplate:
         return self._run(messages, tools, think, cue=False)
 
     def _learn_forms(self) -> None:
-        def shows(text: str, *messages: Message) -> bool:
-            return text in probes.attempt(lambda: self.transcript(messages, (), True))
+        def text(*messages: Message) -> str:
+            return probes.attempt(lambda: self.transcript([probes.USER, *messages], (), True))
 
-        # Each other form is kept only if the usual one fails and it works.
-        if not shows(probes.USER.content, probes.USER):
-            self._content_as_parts = True
-            # Not an attempt: a template that fails both ways is unusable, and this says why.
-            if probes.USER.content not in self.transcript([probes.USER], (), True):
-                raise BadRequestError(
-                    "the model's chat template leaves out the user's message; "
-                    "give the model a TEMPLATE in a Modelfile"
-                )
-            self._image_placeholder = self._find_image_placeholder()
-        if not shows(probes.THOUGHT, probes.USER, probes.THOUGHTFUL):
-            self._thinking_as_part = True
-            text = probes.attempt(
-                lambda: self.transcript([probes.USER, probes.THOUGHTFUL], (), True)
+        def shows_thought() -> bool:
+            prompt = text(probes.THOUGHTFUL)
+            return probes.THOUGHT in prompt and repr(probes.THOUGHT) not in prompt
+
+        def shows_arguments() -> bool:
+            prompt = text(probes.calling(probes.CALL))
+            return probes.VALUE in prompt and repr(probes.CALL.arguments) not in prompt
+
+        self._adopt(_Form.EMPTY_TOOLS, lambda: bool(text()))
+        self._adopt(_Form.CONTENT_PARTS, lambda: probes.USER.content in text())
+        # Not an attempt: a template that still fails is unusable, and its error says why.
+        if probes.USER.content not in self.transcript([probes.USER], (), True):
+            raise BadRequestError(
+                "the model's chat template leaves out the user's message; "
+                "give the model a TEMPLATE in a Modelfile"
             )
-            self._thinking_as_part = probes.THOUGHT in text and repr(probes.THOUGHT) not in text
-        call = (probes.USER, probes.calling(probes.CALL))
-        if not shows(probes.VALUE, *call) or shows(repr(probes.CALL.arguments), *call):
-            self._arguments_as_text = True
-            self._arguments_as_text = shows(json.dumps(probes.CALL.arguments), *call)
+        self._image_placeholder = self._find_image_placeholder()
+        self._adopt(_Form.THINKING_PART, shows_thought)
+        self._adopt(_Form.ARGUMENTS_AS_TEXT, shows_arguments)
+        self._adopt(_Form.NAME_IN_ID, lambda: probes.CALL.name in text(probes.calling(probes.CALL)))
+
+    def _adopt(self, form: _Form, works: Callable[[], bool]) -> None:
+        """Keeps an unusual form only if the usual one fails and it works."""
+        if not works():
+            self._forms.add(form)
+            if not works():
+                self._forms.remove(form)
 
     def _find_image_placeholder(self) -> str:
         before, after = probes.USER.content, probes.OTHER_USER.content
@@ -85,7 +103,8 @@ class JinjaTemplate:
         found = re.search(
             f"{before}(.*){after}", probes.attempt(lambda: self._program.run(variables)), re.DOTALL
         )
-        return found[1].strip() if found else ""
+        # A template that takes only strings prints the list as Python would.
+        return found[1].strip() if found and "'type'" not in found[1] else ""
 
     def _learn_repairs(self) -> None:
         for repair in REPAIRS:
@@ -98,9 +117,12 @@ class JinjaTemplate:
     def _run(
         self, messages: Sequence[Message], tools: Sequence[Tool], think: Think, *, cue: bool
     ) -> str:
+        if _Form.NAME_IN_ID in self._forms:
+            messages = with_names_in_ids(messages)
+        lists_tools = tools or _Form.EMPTY_TOOLS in self._forms
         variables: dict[str, Any] = {
             "messages": [self._message(message) for message in messages],
-            "tools": [tool_json(tool) for tool in tools] or None,
+            "tools": [tool_json(tool) for tool in tools] if lists_tools else None,
             "add_generation_prompt": cue,
             **self._tokens,
         }
@@ -108,8 +130,25 @@ class JinjaTemplate:
             variables["enable_thinking"] = variables["thinking"] = bool(think)
         if isinstance(think, str):
             variables["reasoning_effort"] = "high" if think == "max" else think
-        prompt = self._program.run(variables)
-        return self._with_image_tags(prompt, messages) if self._image_placeholder else prompt
+        return self._run_with_images(variables, messages) or self._program.run(variables)
+
+    def _run_with_images(self, variables: dict[str, Any], messages: Sequence[Message]) -> str:
+        """Lets the template lay images out, then puts our tags in place of its placeholders.
+
+        Empty if that cannot be done for certain. The tags then go through as plain text.
+        """
+        tags = [tag for m in messages if m.images for tag in _IMAGE_TAG.findall(m.content)]
+        if not tags or not self._image_placeholder:
+            return ""
+        entries = [
+            entry | {"content": _parts(message.content)} if message.images else entry
+            for entry, message in zip(variables["messages"], messages, strict=True)
+        ]
+        prompt = probes.attempt(lambda: self._program.run(variables | {"messages": entries}))
+        first, *rest = prompt.split(self._image_placeholder)
+        if len(rest) != len(tags):
+            return ""
+        return first + "".join(tag + text for tag, text in zip(tags, rest, strict=True))
 
     def _message(self, message: Message) -> dict[str, Any]:
         # Templates test for the presence of keys, so empty ones are left out.
@@ -123,34 +162,17 @@ class JinjaTemplate:
         return entry
 
     def _call(self, call: ToolCall) -> dict[str, Any]:
-        as_text = self._arguments_as_text
+        as_text = _Form.ARGUMENTS_AS_TEXT in self._forms
         arguments = json.dumps(call.arguments, ensure_ascii=False) if as_text else call.arguments
         function = {"name": call.name, "arguments": arguments}
         return {"id": call.id, "type": "function", "function": function}
 
     def _content(self, message: Message) -> str | list[dict[str, str]]:
-        if message.thinking and self._thinking_as_part:
+        if message.thinking and _Form.THINKING_PART in self._forms:
             return [{"type": "thinking", "thinking": message.thinking}, _text_part(message.content)]
-        if not self._content_as_parts:
-            return message.content
-        if not self._image_placeholder:
+        if _Form.CONTENT_PARTS in self._forms:
             return [_text_part(message.content)]
-        # A placeholder that the user wrote is hidden until the template's own are replaced.
-        text = message.content.replace(self._image_placeholder, _MARK[::-1])
-        pieces = _IMAGE_TAG.split(text) if message.images else [text]
-        parts = [{"type": "image"} if n % 2 else _text_part(p) for n, p in enumerate(pieces) if p]
-        return parts or [_text_part("")]
-
-    def _with_image_tags(self, prompt: str, messages: Sequence[Message]) -> str:
-        tags = [tag for m in messages if m.images for tag in _IMAGE_TAG.findall(m.content)]
-        first, *rest = prompt.split(self._image_placeholder)
-        if len(rest) != len(tags):
-            raise BadRequestError(
-                "the model's chat template has no place for one of these images; "
-                "attach images to user messages"
-            )
-        prompt = first + "".join(tag + text for tag, text in zip(tags, rest, strict=True))
-        return prompt.replace(_MARK[::-1], self._image_placeholder)
+        return message.content
 
 
 def tool_json(tool: Tool) -> dict[str, Any]:
@@ -162,3 +184,8 @@ def tool_json(tool: Tool) -> dict[str, Any]:
 
 def _text_part(text: str) -> dict[str, str]:
     return {"type": "text", "text": text}
+
+
+def _parts(content: str) -> list[dict[str, str]]:
+    pieces = enumerate(_IMAGE_TAG.split(content))
+    return [{"type": "image"} if n % 2 else _text_part(piece) for n, piece in pieces if piece]

@@ -54,7 +54,7 @@ def _failure(what: str, error: Exception) -> BadRequestError:
 class _Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset({"+", "*", "**", "%"})
 
-    def concat(self, pieces: Iterable[str]) -> str:  # type: ignore[override]
+    def concat(self, pieces: Iterable[str]) -> str:
         """Joins the output of the template, and of each macro and block."""
         kept, length, current = [], 0, budget()
         for piece in pieces:

@@ -5,7 +5,7 @@ Each comes with a probe. A template gets the rewrite only if it fails the probe 
 
 import hashlib
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -65,18 +65,26 @@ def _results_as_user(messages: list[Message]) -> list[Message]:
     return merge_neighbours(replace(m, role="user") if m.role == "tool" else m for m in messages)
 
 
-def _nine_character_ids(messages: list[Message]) -> list[Message]:
-    def shorten(name: str) -> str:
-        return hashlib.sha256(name.encode()).hexdigest()[:9]
-
+def _with_ids(messages: Iterable[Message], new_id: Callable[[str, str], str]) -> list[Message]:
+    """`new_id` takes a call's id and its tool's name."""
     return [
         replace(
             message,
-            tool_call_id=shorten(message.tool_call_id),
-            tool_calls=tuple(replace(call, id=shorten(call.id)) for call in message.tool_calls),
+            tool_call_id=new_id(message.tool_call_id, message.tool_name),
+            tool_calls=tuple(replace(c, id=new_id(c.id, c.name)) for c in message.tool_calls),
         )
         for message in messages
     ]
+
+
+def _nine_character_ids(messages: list[Message]) -> list[Message]:
+    return _with_ids(messages, lambda old, _: hashlib.sha256(old.encode()).hexdigest()[:9])
+
+
+def with_names_in_ids(messages: Sequence[Message]) -> list[Message]:
+    calls = (call for message in messages for call in message.tool_calls)
+    numbers = {call.id: number for number, call in enumerate(calls)}
+    return _with_ids(messages, lambda old, name: f"functions.{name}:{numbers.get(old, 0)}")
 
 
 def _one_call_at_a_time(messages: list[Message]) -> list[Message]:

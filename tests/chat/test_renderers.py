@@ -1,0 +1,60 @@
+import pytest
+
+from pannier.chat import TemplateSource, capabilities, chat_format
+from pannier.chat.renderers import RENDERERS
+from pannier.core.conversation import Message, ToolCall
+from pannier.core.errors import BadRequestError
+from tests.chat import templates
+from tests.chat.helpers import TOOLS
+
+QUESTION = Message("user", "Rain?")
+
+
+def source(renderer, jinja=""):
+    return TemplateSource(go="{{ .Prompt }}", jinja=jinja, renderer=renderer)
+
+
+@pytest.mark.parametrize("name", RENDERERS)
+def test_nothing_in_a_conversation_is_lost(name):
+    call = Message("assistant", "Checking", tool_calls=(ToolCall("get_weather", {"city": "Oslo"}),))
+    messages = [
+        Message("system", "Be brief"),
+        Message("user", "Look", images=(b"1",)),
+        Message("assistant", "Seen"),
+        Message("system", "Be kind"),
+        QUESTION,
+        call,
+        Message("tool", "Drizzle"),
+    ]
+    prompt = chat_format(source(name)).render(messages, TOOLS, True)
+    for text in (*(m.content for m in messages), "[img-0]Look", "Oslo", "Weather in a city"):
+        assert text in prompt
+
+
+@pytest.mark.parametrize("name", RENDERERS)
+def test_a_final_assistant_message_is_continued(name):
+    assert chat_format(source(name)).render([QUESTION, Message("assistant", "So")]).endswith("So")
+
+
+def test_capabilities_follow_the_parser():
+    assert capabilities(source("qwen3-coder")) == {"tools"}
+    assert capabilities(source("qwen3.5")) == {"tools", "thinking"}
+    assert capabilities(TemplateSource(renderer="gemma4", parser="gemma4-no-thinking")) == {"tools"}
+
+
+def test_gpt_oss_implies_harmony():
+    prompt = chat_format(TemplateSource(architecture="gptoss")).render([QUESTION], think="high")
+    assert "Reasoning: high" in prompt
+    assert prompt.endswith("<|start|>user<|message|>Rain?<|end|><|start|>assistant")
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "olmo3"])
+def test_the_files_own_template_comes_first(name):
+    assert "Be kind" in chat_format(source(name, templates.CHATML)).render([QUESTION])
+
+
+@pytest.mark.parametrize(("name", "jinja"), [("olmo3", ""), ("unheard-of", templates.CHATML)])
+def test_an_unknown_renderer_is_refused_by_name(name, jinja):
+    with pytest.raises(BadRequestError, match=name):
+        chat_format(source(name, jinja))
+    assert capabilities(source(name, jinja)) == frozenset()
