@@ -42,6 +42,8 @@ def read(text, source=SOURCES["go"], prompt="", tools=TOOLS, **request):
         (f"<call>{PARIS}</call>", ("", "", [CALL])),
         (f"Sure.\n<call> {PARIS}\n{PARIS}</call>\n", ("Sure.", "", [CALL, CALL])),
         (f"<call>{PARIS}</call> <call>{PARIS}</call>Done.", ("Done.", "", [CALL, CALL])),
+        (f"<call>{PARIS}, {PARIS}; {PARIS}</call>", ("", "", [CALL] * 3)),
+        (f"<call>{PARIS}, and so on", (", and so on", "", [CALL])),
         (f"<call>{PARIS}", ("", "", [CALL])),
         (f"<call>{PARIS.replace('arguments', 'parameters')}", ("", "", [CALL])),
         ('<call>get_weather {"city": "Paris"}', ("", "", [CALL])),
@@ -86,6 +88,17 @@ def test_a_bare_call_counts_only_at_the_start():
     assert read(f"[{PARIS}, {PARIS}]", source) == ("", "", [CALL, CALL])
     for text in (f"See {PARIS}", '{"name": "Ada"}', "[1, 2]", "[link](x)"):
         assert read(text, source) == (text, "", [])
+
+
+def test_the_marker_of_a_go_template_that_renders_no_whole_call():
+    go = "{{ .Tools }}{{ range .Messages }}{{ if .ToolCalls }} Action: {...}{{ end }}{{ end }}"
+    assert read(f"Well. Action: {PARIS}", TemplateSource(go=go)) == ("Well.", "", [CALL])
+
+
+def test_a_forced_call_stops_short_of_the_end_token():
+    source = TemplateSource(go=GO.replace("</call>", "</call></s>"), eos="</s>")
+    reply = chat_format(source).reply("", tools=TOOLS, tool_choice=ToolChoice())
+    assert Constrained(reply.constraint).ends_at(f"<call>{PARIS}</call>")
 
 
 def test_calls_are_not_looked_for_without_tools_or_in_raw_mode():

@@ -104,7 +104,7 @@ def _choose(source: TemplateSource) -> ChatFormat:
         return _for_renderer(source, "harmony", named)
     template = GoTemplate(source.go or "{{ .Prompt }}")
     insert = template if "Suffix" in template.names else None
-    return ChatFormat(template.render, _completed(named, go_syntax(template)), insert)
+    return ChatFormat(template.render, _completed(named, go_syntax(template, source.eos)), insert)
 
 
 def _for_renderer(source: TemplateSource, name: str, named: Syntax | None) -> ChatFormat:

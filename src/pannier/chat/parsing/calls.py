@@ -82,7 +82,7 @@ class CallSyntax:
         if not self.marker:
             # A bare call comes alone or in a list, whichever the template shows.
             is_list = yield from reader.sees("[")
-            lead, onward, run_end = ["["], [","], ["]"] * is_list
+            lead, onward, run_end = ["["], [], ["]"] * is_list
         while True:
             reader.record()
             try:
@@ -99,11 +99,14 @@ class CallSyntax:
             yield from reader.span(SPACE)
             if not (yield from self._goes_on(reader, onward)):
                 break
-            lead = onward
+            lead = [",", ";", *onward]
         yield from skip(reader, run_end)
         yield from reader.span(SPACE)
 
     def _goes_on(self, reader: Reader, onward: list[str]) -> Reading[bool]:
-        if onward and (yield from reader.sees(onward[0])):
-            return True
-        return self.body.is_object and (yield from reader.sees("{"))
+        # Models join objects with punctuation that their templates often leave out.
+        starts = onward[:1] + (["{", ",", ";"] if self.body.is_object else [])
+        for start in starts:
+            if (yield from reader.sees(start)):
+                return True
+        return False

@@ -18,28 +18,34 @@ from pannier.core.conversation import Think
 _AROUND_THOUGHT = re.compile(
     rf"((?:{TAG.pattern})[^<\[]*){probes.THOUGHT}\s*({TAG.pattern})(\s*)", re.DOTALL
 )
+_GRANITE_MARKER = "<|tool_call|>"
 _THINKING_WORD = re.compile("think|thought|reason", re.IGNORECASE)
 _CLOSING_THINK_TAG = re.compile(r"</[\w:]*think(?:ing)?>|\[/THINK\]")
 
 
-def go_syntax(template: GoTemplate) -> Syntax:
+def go_syntax(template: GoTemplate, eos: str) -> Syntax:
     opening, closing = template.thinking_tags() or ("", "")
     thinking = None
     if opening.strip() and closing.strip():
         thinking = Thinking(opening.lstrip(), closing.strip(), closing[len(closing.rstrip()) :])
-    calls = (infer_calls(template.render) or BARE_JSON) if "Tools" in template.names else None
-    return Syntax(thinking, calls)
+    if "Tools" not in template.names:
+        return Syntax(thinking)
+    calls = infer_calls(template.render) or replace(BARE_JSON, opening=template.call_marker())
+    return _assembled(thinking, calls, eos)
 
 
 def jinja_syntax(template: JinjaTemplate) -> Syntax:
     if "<|channel|>" in template.source and "<|message|>" in template.source:
         return HARMONY
-    thinking, calls = _jinja_thinking(template), _jinja_calls(template)
+    return _assembled(_jinja_thinking(template), _jinja_calls(template), template.eos)
+
+
+def _assembled(thinking: Thinking | None, calls: CallSyntax | None, eos: str) -> Syntax:
     if calls and thinking:
         # Some templates put an empty thought before calls, but not before text.
         calls = replace(calls, opening=calls.opening.rpartition(thinking.closing)[2].lstrip())
-    if calls and template.eos:
-        calls = replace(calls, closing=calls.closing.partition(template.eos)[0])
+    if calls and eos:
+        calls = replace(calls, closing=calls.closing.partition(eos)[0])
     return Syntax(thinking, calls)
 
 
@@ -52,8 +58,9 @@ def _jinja_calls(template: JinjaTemplate) -> CallSyntax | None:
         return None
     if HERMES.marker in prompt:
         return HERMES
-    tag = re.search(r"<\|tool_call\|>", prompt)
-    return CallSyntax(tag[0], BARE_JSON.body, "") if tag else BARE_JSON
+    if _GRANITE_MARKER in prompt:
+        return replace(BARE_JSON, opening=_GRANITE_MARKER)
+    return BARE_JSON if "JSON" in prompt.upper() else None
 
 
 def _jinja_thinking(template: JinjaTemplate) -> Thinking | None:

@@ -45,6 +45,9 @@ class GoTemplate:
         with metered(values):
             return self._program.run(values)
 
+    def call_marker(self) -> str:
+        return self._program.first_text_if("ToolCalls").partition("{")[0].strip()
+
     def thinking_tags(self) -> tuple[str, str] | None:
         return self._program.text_around("Thinking", inside_range_of="Messages")
 

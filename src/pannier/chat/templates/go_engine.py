@@ -85,6 +85,14 @@ class GoProgram:
                                 return before.text, after.text
         return None
 
+    def first_text_if(self, field: str) -> str:
+        """The first literal text, other than whitespace, that depends on a field being set."""
+        for branch in _walk(self._tree):
+            if isinstance(branch, nodes.IfNode) and field in _names(branch.pipeline):
+                texts = (n.text for n in _walk(branch.body) if isinstance(n, nodes.TextNode))
+                return next(filter(str.strip, texts), "")
+        return ""
+
 
 @dataclass(slots=True)
 class _Meter(ExecutionBudgetState):
