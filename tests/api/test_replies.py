@@ -12,7 +12,7 @@ from pydantic import TypeAdapter
 
 from pannier.core.conversation import ToolCall
 from pannier.core.errors import PannierError, RefusalError
-from pannier.core.events import Delta, Notice, Started
+from pannier.core.events import Delta, Notice, Started, Vectors
 from pannier.core.plan import Plan
 from tests.api.scripted import DONE, HELLO, STARTED, TEXT_ROUTES
 
@@ -141,6 +141,17 @@ def test_every_client_raises_a_failure_in_mid_stream(scripted, openai_for, anthr
     with pytest.raises(anthropic.APIError, match="killed"):
         list(anthropic_for(scripted).messages.create(**ask, messages=HELLO, max_tokens=9))
     assert scripted.service.running == 0
+
+
+@pytest.mark.parametrize("path", ["/api/rerank", "/v1/rerank"])
+def test_rerank_gives_the_best_first(scripted, monkeypatch, path):
+    async def rerank(request):
+        return Vectors([[float(len(text))] for text in request.documents], 9, 1, 2)
+
+    monkeypatch.setattr(scripted.service, "rerank", rerank, raising=False)
+    body = {"model": "m", "query": "q", "documents": ["bb", "a", {"text": "ccc"}], "top_n": 2}
+    results = scripted.http.post(path, json=body).json()["results"]
+    assert results == [{"index": 2, "relevance_score": 3}, {"index": 0, "relevance_score": 2}]
 
 
 @pytest.mark.parametrize("path", ["/api/me", "/api/experimental/web_search", "/v1/images/edits"])

@@ -129,6 +129,10 @@ def test_each_choice_has_a_seed_of_its_own(scripted):
     assert [(each["seed"], each["num_predict"]) for each in options] == [(5, 4), (6, 4), (7, 4)]
 
 
+def test_an_empty_schema_asks_for_an_object(scripted):
+    assert scripted.decoded("/api/chat", format={}).format == "json"
+
+
 def test_tool_choice_none_offers_no_tools(scripted):
     tools = [{"function": FUNCTION}]
     assert scripted.decoded("/api/chat", tools=tools, tool_choice="none").input.tools == ()

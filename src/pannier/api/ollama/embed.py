@@ -5,6 +5,7 @@ import msgspec
 from pannier.api.endpoint import Call, Reply
 from pannier.api.fields import Count, ModelBody, check_batch
 from pannier.api.replies import final_reply, present
+from pannier.core.errors import NotFoundError
 from pannier.core.events import Vectors
 from pannier.core.requests import EmbedRequest
 
@@ -51,6 +52,10 @@ def _request(body: ModelBody, inputs: str | tuple[str, ...]) -> EmbedRequest:
 
 
 async def _embed_or_load(call: Call, request: EmbedRequest) -> Vectors:
-    if request.inputs:
-        return await call.service.embed(request)
-    return Vectors([], 0, 0, 0, await call.service.preload(request))
+    try:
+        if request.inputs:
+            return await call.service.embed(request)
+        return Vectors([], 0, 0, 0, await call.service.preload(request))
+    except NotFoundError:
+        # Ollama words it differently on these two routes, and clients match on the words.
+        raise NotFoundError(f'model "{request.model}" not found, try pulling it first') from None

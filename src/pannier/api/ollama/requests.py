@@ -75,7 +75,8 @@ class TextBody(ModelBody):
 
     def _format(self) -> Format:
         if isinstance(self.format, dict):
-            return checked_schema(self.format)
+            # Ollama takes an empty schema to mean any object, not any value.
+            return checked_schema(self.format) or "json"
         return self.format or None
 
 

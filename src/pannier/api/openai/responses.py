@@ -110,6 +110,7 @@ class ResponsesBody(SampledBody):
             "top_p": self.top_p,
             "truncation": self.truncation,
             "store": False,
+            "previous_response_id": None,
             "metadata": self.unknown_fields.get("metadata", {}),
             "parallel_tool_calls": self.parallel_tool_calls,
             "tools": [_echoed_tool(tool) for tool in self.tools if tool.is_function],

@@ -162,6 +162,8 @@ function modelRow(name) {
 }
 
 function showModels({ devices, models }) {
+  // The server's order changes with every request, which would move the buttons about.
+  models.sort((a, b) => a.name.localeCompare(b.name) || a.pid - b.pid);
   redraw($("devices"), [devices, models], () => devices.map((device) => deviceBars(device, models)));
   // Rows stay while their figures change, so that a click cannot fall between two of them.
   const body = $("loaded").tBodies[0];
