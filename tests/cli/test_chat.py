@@ -17,6 +17,8 @@ def test_a_chat_with_a_real_model_is_interrupted_saved_and_loaded(pannier, serve
         chat.enter("/save remembered")
         chat.enter("/load absent")
         chat.expect("Error: model 'absent' not found")
+        chat.enter("/load minilm")
+        chat.expect("Error: minilm does not support chat")
         chat.enter("/load remembered")
         chat.expect(">>> What is the capital of France")
         chat.enter("/show parameters")

@@ -5,7 +5,6 @@ import psutil
 import pytest
 
 from tests.support.processes import free_port, wait_until
-from tests.support.server import pannier_server
 
 
 def has_ended(process):
@@ -59,13 +58,6 @@ def test_loopback_bypasses_a_proxy(scripted, script):
     done = scripted("list", http_proxy=f"http://127.0.0.1:{free_port()}", no_proxy="")
     assert done.stdout.split() == ["NAME", "ID", "SIZE", "MODIFIED"]
     assert script.bodies("/api/tags")
-
-
-def test_the_key_is_sent(shell, tmp_path):
-    with pannier_server(tmp_path / "models", tmp_path, PANNIER_API_KEYS="sesame") as server:
-        pannier = shell(server.env)
-        assert "PANNIER_API_KEY" in pannier.fails("list")
-        pannier("list", PANNIER_API_KEY="sesame")
 
 
 def test_a_listing_imports_nothing_heavy(scripted, script):

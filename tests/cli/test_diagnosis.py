@@ -41,6 +41,7 @@ def test_doctor_recalls_a_failure_after_a_restart_without_prompts_or_keys(
     variables = {"PANNIER_API_KEYS": "sesame", "PANNIER_MEMORY_LIMIT": "150MiB"}
     with pannier_server(own_store, tmp_path, **variables) as server:
         pannier = shell(server.env | {"PANNIER_API_KEY": "sesame"})
+        assert "PANNIER_API_KEY" in pannier.fails("list", PANNIER_API_KEY="")
         assert "requires more" in pannier.fails("run", "smol", "my private words", code=4)
     report = pannier("doctor").stdout
     limit = next(line for line in report.splitlines() if "binds" in line)

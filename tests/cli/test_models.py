@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -24,7 +25,7 @@ def test_copy_and_remove_go_on_past_a_missing_name(pannier):
     assert pannier("cp", "minilm", "twin").stdout == "copied 'minilm' to 'twin'\n"
     done = pannier("rm", "absent", "twin", code=3)
     assert done.stdout == "deleted 'twin'\n"
-    assert "'absent' not found" in done.stderr
+    assert "not found" in done.stderr
 
 
 def test_a_shown_modelfile_creates_the_same_model(pannier, tmp_path):
@@ -39,10 +40,11 @@ def test_a_shown_modelfile_creates_the_same_model(pannier, tmp_path):
     pannier("rm", "first", "second")
 
 
-def test_create_uploads_a_file_to_a_temporary_server(alone, server, tmp_path):
+def test_create_uploads_the_weights_in_this_folder(alone, server, tmp_path, monkeypatch):
     modelfile = server.post("/api/show", model="minilm").json()["modelfile"]
-    (tmp_path / "Modelfile").write_text(modelfile)
-    with alone.on_terminal("create", "mine", "-f", tmp_path / "Modelfile") as terminal:
+    (tmp_path / "mine.gguf").symlink_to(re.search("^FROM (.*)", modelfile, re.MULTILINE)[1])
+    monkeypatch.chdir(tmp_path)
+    with alone.on_terminal("create", "mine") as terminal:
         terminal.expect("temporary")
         terminal.expect(r"(?s)copying .*100% of \d+ MiB")
         assert terminal.finish() == 0

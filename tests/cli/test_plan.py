@@ -35,7 +35,7 @@ def test_the_chart_shows_all_of_a_refusal(scripted, script):
     script.replies["/api/plan"] = TOO_LARGE
     text = scripted("plan", "big", code=4).stdout
     assert f"  {'#' * 36}{'!' * 36}\n" in text
-    for words in ("31.00 GiB too much", "evicts other", "image adds 2.00 GiB", "--placement force"):
+    for words in ("31.00 GiB too much", "evicts other", "image adds 2.00 GiB", "page from disk"):
         assert words in text
     assert "a [note]" in text
 

@@ -1,6 +1,7 @@
 import base64
 import json
 import math
+import os
 
 SCHEMA = {"type": "object", "properties": {"sky": {"enum": ["blue"]}}, "required": ["sky"]}
 
@@ -65,3 +66,9 @@ def test_an_answer_that_breaks_off_is_a_failure(scripted, script):
     assert "SIGKILL" in scripted.fails("run", "m", "hi")
     script.replies["/api/chat"] = [half]
     assert "lost the connection" in scripted.fails("run", "m", "hi", code=5)
+
+
+def test_closed_streams_count_as_empty(scripted, script):
+    script.answers({"content": "Hello."})
+    with scripted.start("run", "m", "hi", preexec_fn=lambda: os.closerange(0, 2)) as command:
+        assert (command.stderr.read(), command.wait()) == (b"", 0)

@@ -1,15 +1,13 @@
 """The table of commands, and the one place where a failure becomes a line and an exit code."""
 
 import importlib
-import io
-import sys
 from collections.abc import Iterable
 from typing import Annotated
 
 import typer
 
 from pannier.cli.exits import ExitCode, exit_code
-from pannier.cli.output import complain, say
+from pannier.cli.output import complain, prepare_streams, say
 from pannier.core.errors import PannierError
 
 # Each command's module in `commands`, and its function there.
@@ -34,14 +32,13 @@ COMMANDS = {
 HIDDEN = {"start": "serve.serve", "ls": "listing.stored"} | dict.fromkeys(
     ("signin", "signout", "login", "logout", "launch"), "about.refuse"
 )
+_HELP = ["-h", "--help"]
 # Go's flags may leave out their value, and Typer's may not.
 _VALUE_OPTIONAL = ("--think", "--truncate")
 
 
 def execute(arguments: list[str]) -> int:
-    for stream in (sys.stdin, sys.stdout):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="replace")
+    prepare_streams()
     try:
         return _dispatch(arguments)
     except PannierError as error:
@@ -50,7 +47,7 @@ def execute(arguments: list[str]) -> int:
     except OSError as error:
         complain(f"{error.filename}: {error.strerror}" if error.filename else error)
     except typer.TyperException as error:
-        topic = f" {arguments[0]}" if arguments and arguments[0] in COMMANDS else ""
+        topic = "".join(f" {name}" for name in arguments[:1] if name in COMMANDS.keys() - {"help"})
         complain(f"{error.format_message()} (see `pannier help{topic}`)")
         return ExitCode.USAGE
     except typer.Abort:
@@ -60,11 +57,13 @@ def execute(arguments: list[str]) -> int:
 
 def _dispatch(arguments: list[str]) -> int:
     every = COMMANDS | HIDDEN
-    if arguments and arguments[0] in every.keys() - {"help"}:
-        # Loading only the command that runs is what keeps `pannier list` quick.
-        app = _application(arguments[:1], completion=False)
+    name = arguments[0] if arguments else "help"
+    if name in every and name != "help" and not any(flag in arguments for flag in _HELP):
+        # What keeps `pannier list` quick: no other command is imported, and nor is pydantic,
+        # which Typer loads for its own help and completion flags.
+        app = _application([name], with_help=False)
     else:
-        app = _application(every, completion=True)
+        app = _application(every, with_help=True)
     command = typer.main.get_command(app)
     return command.main(_spelled_out(arguments), "pannier", standalone_mode=False) or ExitCode.OK
 
@@ -75,11 +74,14 @@ def _spelled_out(arguments: list[str]) -> list[str]:
     return flags + arguments[end:]
 
 
-def _application(names: Iterable[str], *, completion: bool) -> typer.Typer:
+def _application(names: Iterable[str], *, with_help: bool) -> typer.Typer:
     app = typer.Typer(
-        add_completion=completion,
+        add_completion=with_help,
         rich_markup_mode=None,
-        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+        context_settings={
+            "help_option_names": _HELP if with_help else [],
+            "max_content_width": 100,
+        },
     )
     app.callback(invoke_without_command=True)(_root)
     for name in names:

@@ -18,6 +18,8 @@ def stored_names() -> list[str]:
         return []
 
 
-Model = Annotated[str, typer.Argument(metavar="MODEL", autocompletion=stored_names)]
+Model = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A model's name", autocompletion=stored_names)
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON")]
 Insecure = Annotated[bool, typer.Option("--insecure", help="Reach the registry by plain HTTP")]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from pannier.cli.output import say, write
 from pannier.cli.units import counted
-from pannier.core.plan import DevicePlan, Plan, Suggestion
+from pannier.core.plan import DevicePlan, Plan
 from pannier.core.sizes import format_size
 
 _WIDTH = 72
@@ -47,7 +47,7 @@ def draw_plan(plan: Plan) -> None:
     if remarks := _remarks(plan):
         say("", *remarks)
     if plan.suggestions:
-        say("", "These fit:", *map(_suggestion, plan.suggestions))
+        say("", "Suggestions:", *(f"  {remedy.text}" for remedy in plan.suggestions))
 
 
 def _draw_device(device: DevicePlan) -> None:
@@ -88,20 +88,8 @@ def _remarks(plan: Plan) -> list[str]:
     if plan.max_context_length:
         largest = counted(plan.max_context_length, "token")
         remarks.append(f"The largest context that fits is {largest}.")
-    if cache := sum(device.cache for device in plan.devices):
+    if plan.fits and (cache := sum(device.cache for device in plan.devices)):
         remarks.append(f"Saved prompts may use {format_size(cache)} more, while that is free.")
     if plan.projector:
         remarks.append(f"The first image adds {format_size(plan.projector)} for the projector.")
     return remarks + [f"Note: {note}" for note in plan.notes]
-
-
-def _suggestion(suggestion: Suggestion) -> str:
-    flags = " ".join(_flag(name, value) for name, value in suggestion.options.items())
-    return f"  {flags} ({format_size(suggestion.total)}): {suggestion.text}"
-
-
-def _flag(option: str, value: object) -> str:
-    flag = option.replace("_", "-")
-    if isinstance(value, bool):
-        return f"--{flag}" if value else f"--no-{flag}"
-    return f"--{flag} {value}"

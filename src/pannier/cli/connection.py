@@ -67,10 +67,7 @@ def any_server() -> Iterator[Client]:
     if client := server_if_running():
         yield client
         return
-    note(
-        f"No server is running at {configured_client().url}, so this command starts a temporary "
-        "one. `pannier serve` keeps models loaded."
-    )
+    note(f"No server is running at {configured_client().url}; starting a temporary one.")
     with temporary_server() as client:
         yield client
 

@@ -1,17 +1,30 @@
 """Results go to standard output; progress, warnings and errors to standard error."""
 
+import io
 import json
 import os
 import re
 import sys
 from collections.abc import Iterable, Sequence
 from itertools import zip_longest
+from pathlib import Path
 
 import typer
 
 from pannier.cli.exits import ExitCode
+from pannier.core.errors import PannierError
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def prepare_streams() -> None:
+    """Make each standard stream safe to use, even one that is closed or is not UTF-8."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        stream = getattr(sys, name)
+        if stream is None:
+            setattr(sys, name, Path(os.devnull).open(mode))  # noqa: SIM115
+        elif isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")
 
 
 def printable(text: str) -> str:
@@ -28,10 +41,12 @@ def write(text: str, colour: str | None = None) -> None:
     try:
         sys.stdout.write(text)
         sys.stdout.flush()
-    except BrokenPipeError:
+    except OSError as error:
         # Python flushes once more as it exits, and would complain.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        raise typer.Exit(ExitCode.BROKEN_PIPE) from None
+        if isinstance(error, BrokenPipeError):
+            raise typer.Exit(ExitCode.BROKEN_PIPE) from None
+        raise PannierError(f"cannot write the output: {error.strerror}") from None
 
 
 def say(*lines: str) -> None:

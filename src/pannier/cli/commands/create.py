@@ -1,5 +1,6 @@
 """`pannier create`: read a Modelfile, upload the files it names, and have the server build it."""
 
+import contextlib
 import hashlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -12,14 +13,17 @@ from pannier.cli.client import Client, Json
 from pannier.cli.connection import any_server
 from pannier.cli.output import warn
 from pannier.cli.progress import Report, progress
+from pannier.core.errors import BadRequestError
 from pannier.core.sizes import MIB
-from pannier.store.modelfile import read_modelfile
+from pannier.store.modelfile import Modelfile, parse_modelfile, read_modelfile
 from pannier.store.names import parse_name
 
 
 def create(
     model: Annotated[str, typer.Argument(metavar="MODEL")],
-    file: Annotated[Path, typer.Option("--file", "-f", help="The Modelfile")] = Path("Modelfile"),
+    file: Annotated[
+        Path | None, typer.Option("--file", "-f", help="The Modelfile; by default ./Modelfile")
+    ] = None,
     quantize: Annotated[
         str | None,
         typer.Option("--quantize", "-q", metavar="TYPE", help="Quantize to this, such as q4_K_M"),
@@ -27,7 +31,7 @@ def create(
 ) -> None:
     """Create a model from a Modelfile."""
     parse_name(model)  # A bad name is better refused before the upload than after it.
-    modelfile = read_modelfile(file)
+    modelfile = read_modelfile(file) if file else _default_modelfile()
     for warning in modelfile.warnings:
         warn(warning)
     body: Json = msgspec.to_builtins(modelfile.request)
@@ -37,6 +41,15 @@ def create(
         body["adapters"] = _upload_all(client, modelfile.adapters, report)
         for line in client.stream("/api/create", body):
             report(line)
+
+
+def _default_modelfile() -> Modelfile:
+    """./Modelfile or, as in Ollama, the weights in this folder when there is none."""
+    path = Path("Modelfile")
+    if not path.exists():
+        with contextlib.suppress(BadRequestError):
+            return parse_modelfile("FROM .", Path.cwd())
+    return read_modelfile(path)
 
 
 def _upload_all(client: Client, files: Mapping[str, Path], report: Report) -> dict[str, str]:

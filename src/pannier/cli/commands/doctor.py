@@ -130,13 +130,20 @@ def _failures(incidents: list[Incident]) -> list[str]:
         if _LOGGED_FAILURE.match(line)
     ]
     remembered = [
-        f"{datetime.fromtimestamp(incident.time):%Y-%m-%d %H:%M:%S} {incident.kind}: {headline}"
+        _as_logged(incident)
         for incident in incidents
-        if incident.kind in _FAILURES
-        for headline in incident.text.splitlines()[:1]
-        if not any(headline in line for line in logged)
+        if incident.kind in _FAILURES and not any(_headline(incident) in line for line in logged)
     ]
     return sorted(logged + remembered)[-_FAILURES_SHOWN:]
+
+
+def _as_logged(incident: Incident) -> str:
+    subject = f"{incident.kind} {incident.model}".strip()
+    return f"{datetime.fromtimestamp(incident.time):%F %T} {subject}: {_headline(incident)}"
+
+
+def _headline(incident: Incident) -> str:
+    return incident.text.partition("\n")[0].rstrip()
 
 
 def _log_files() -> Iterator[Path]:

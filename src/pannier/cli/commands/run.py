@@ -21,7 +21,9 @@ from pannier.core.errors import BadRequestError, PannierError
 
 def run(
     model: Model,
-    prompt: Annotated[list[str] | None, typer.Argument(metavar="PROMPT")] = None,
+    prompt: Annotated[
+        list[str] | None, typer.Argument(metavar="PROMPT", help="What to ask")
+    ] = None,
     verbose: Annotated[bool, typer.Option("--verbose", help="Show timings")] = False,
     format: Annotated[
         str | None, typer.Option("--format", metavar="FORMAT", help="`json`, or a JSON schema")

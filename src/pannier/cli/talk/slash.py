@@ -140,6 +140,8 @@ class Session:
             raise ValueError("name the model: /load MODEL")
         client, preferences = self.conversation.client, self.conversation.preferences
         shown = client.post("/api/show", {"model": model})
+        if "completion" not in shown["capabilities"]:
+            raise ValueError(f"{model} does not support chat")
         think = preferences.think if "thinking" in shown["capabilities"] else None
         conversation = Conversation(client, model, shown, replace(preferences, think=think))
         conversation.preload()
