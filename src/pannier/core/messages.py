@@ -143,7 +143,7 @@ class Failure(_Message, frozen=True):
 
 
 class Pong(_Message, frozen=True):
-    # Rises whenever the worker gets something done, so that a stuck one can be told from a slow one.
+    # Rises whenever the worker gets something done, to tell a stuck one from a slow one.
     progress: int
     working: bool
 

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from pannier.engine.backend import Traits
 from pannier.engine.job import Job
 from pannier.engine.pool import Pool
-from pannier.engine.saved import WORTH_KEEPING
 from pannier.engine.slots import Slot
 
 # Cells left free for each running request, so that a preempted one is not let straight back in.
 GROWTH_CELLS = 16
-# A checkpoint this far before the prompt's end survives a template that rewrites the reply's header.
+# A checkpoint this far before the prompt's end survives a template rewriting the reply's header.
 CHECKPOINT_TAIL = 8
+# A request waits for another to compute a prefix they share, if that saves this many tokens.
+WORTH_WAITING = 16
 
 
 @dataclass(eq=False)
@@ -72,7 +73,7 @@ class Admission:
     def _will_share_more(self, job: Job, shared: int) -> bool:
         """Whether a running request is about to compute a prefix that this one could fork."""
         return self._pool.can_fork and any(
-            job.transcript.reusable_prefix(run.job.transcript.tokens) - shared >= WORTH_KEEPING // 2
+            job.transcript.reusable_prefix(run.job.transcript.tokens) - shared >= WORTH_WAITING
             for run in self.running
             if run.pending > 1 and run.slot.moved_from is None
         )

@@ -84,7 +84,9 @@ class Vision(Protocol):
 
 class Vocabulary(Protocol):
     size: int
-    # Tokens that end a reply.
-    ends: frozenset[int]
+
+    @property
+    def ends(self) -> frozenset[int]:
+        """Tokens that end a reply."""
 
     def piece(self, token: int) -> bytes: ...

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from pannier.core.footprint import MAX_DRAFT
 from pannier.engine.transcript import Tokens
 
-# Lengths of the repeated ending to look for. A longer one predicts better, so each has its own rate.
+# Lengths of the repeated ending to look for. Longer predicts better, so each has its own rate.
 _MATCH_PRIORS = {8: 0.8, 4: 0.55, 2: 0.3}
 _SEARCHED_TOKENS = 16_384
 _RATE_STEP = 0.1

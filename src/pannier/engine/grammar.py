@@ -48,7 +48,9 @@ class Grammar:
 
     def forced(self) -> list[int]:
         """The tokens that must come next, whatever the model thinks."""
-        return [] if self.is_waiting or self.is_closed else self._matcher.compute_ff_tokens()
+        tokens = [] if self.is_waiting or self.is_closed else self._matcher.compute_ff_tokens()
+        # They come from the model's tokenizer, which may not spell every text back exactly.
+        return tokens[: self._matcher.validate_tokens(tokens)] if tokens else []
 
     def accept(self, token: int, piece: bytes) -> None:
         if not self.is_waiting:

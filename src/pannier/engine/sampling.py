@@ -113,7 +113,8 @@ class Sampler:
 
 def _softmax(logits: Floats) -> Weights:
     weights: Weights = np.exp(logits - logits.max(), dtype=np.float64)
-    return weights / weights.sum()
+    weights /= weights.sum()
+    return weights
 
 
 def _typical(probabilities: Weights, mass: float) -> Ids:

@@ -26,7 +26,7 @@ def common_length(first: Tokens, second: Tokens) -> int:
 
 
 class Transcript:
-    """An image's cells hold a negative number made from its content, so prefixes compare as text."""
+    """An image's cells hold a negative hash of its content, so prefixes compare like text."""
 
     def __init__(self, tokens: Iterable[int] = ()) -> None:
         self.tokens = token_array(tokens)

@@ -5,7 +5,7 @@ from pannier.core.sizes import GIB, KIB, MIB
 
 # Code pages touched while running, thread stacks, and the engine's Python objects.
 _RUNNING = 10 * MIB
-# llama_vocab: a record, a hash entry and a cached piece for each token; a hash entry for each merge.
+# llama_vocab: a record, a hash entry and a cached piece per token; a hash entry per merge.
 _PER_TOKEN = 220
 _PER_MERGE = 130
 # The graph and its scheduler are sized from the number of tensors.

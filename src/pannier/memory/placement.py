@@ -19,7 +19,7 @@ class Site:
 
 @dataclass(frozen=True, eq=False)
 class Tenant:
-    """A loaded worker. Its saved prompts are not charged, as they give way before any model does."""
+    """A loaded worker. Saved prompts are not charged, as they give way before any model does."""
 
     site: str
     charge: Mapping[str, int]

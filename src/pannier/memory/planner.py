@@ -1,4 +1,4 @@
-"""The pure planner: a model's costs, a machine's room and the options give a fit with its reasons."""
+"""The pure planner: a model's costs, a machine's room and the options give a fit, with reasons."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
@@ -36,8 +36,8 @@ class Planner:
         tried = [length for length in lengths if not like or length >= like.context_length]
         for length in tried:
             for shape in shapes(facts, self.wish, length):
-                if (fit := self._unspilled(length, shape)) and fit.fits:
-                    return self._explained(fit, lengths[0])
+                if (whole := self._unspilled(length, shape)) and whole.fits:
+                    return self._explained(whole, lengths[0])
         if like and like.is_all_on_devices:
             return replace(like, fits=False)
         length = lengths[-1]
@@ -157,7 +157,7 @@ class Planner:
         if options.placement == "force" and not fit.fits:
             text = (
                 f"the model needs {format_size(fit.charge[HOST])} of host memory and "
-                f"{format_size(max(0, self.room.host))} is available, so weights are paged from disk"
+                f"{format_size(max(0, self.room.host))} is available, so it is paged from disk"
             )
             notices.append(Notice("over_budget", text))
         return replace(fit, notices=tuple(notices))

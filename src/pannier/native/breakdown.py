@@ -64,7 +64,7 @@ def logged_breakdown(context: Context) -> Measurement:
 
 
 def _output_bytes(context: Context) -> int:
-    """The buffer starts with a row per sequence, and in embedding mode may or may not hold logits."""
+    """The buffer starts at a row per sequence. In embedding mode only some hold logits."""
     model, shape = context.model, context.shape
     logits = model.vocabulary.size * _FLOAT_BYTES
     if not shape.embedding:

@@ -94,7 +94,7 @@ class _Batch:
         # One more, as the array of pointers ends with NULL.
         self._id_pointers = np.zeros(size + 1, np.uintp)
         self._struct = llama.llama_batch()
-        arrays = {
+        arrays: dict[str, Any] = {
             "token": self._tokens,
             "pos": self._positions,
             "n_seq_id": self._ones,

@@ -37,7 +37,7 @@ class Decoder(Context):
             return np.empty((0, width), np.float32)
         address = ctypes.addressof(llama.llama_get_logits(self.handle).contents)
         floats = (ctypes.c_float * (rows * width)).from_address(address)
-        return np.frombuffer(floats, np.float32).reshape(rows, width)
+        return np.frombuffer(memoryview(floats), np.float32).reshape(rows, width)
 
     def trim(self, sequence: int, position: int) -> None:
         if not llama.llama_memory_seq_rm(self.memory, sequence, position, -1):

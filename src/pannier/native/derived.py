@@ -10,7 +10,7 @@ from pannier.formats.rewrite import Rewrite
 
 
 def derived_file(blob: Blob, kind: str, rewrite: Rewrite, *, data: bool) -> Path:
-    """The rewrite as a file. Without `data` its tensors are a hole, which is all a dry run needs."""
+    """The rewrite as a file. Without `data` its tensors are a hole, enough for a dry run."""
     name = f"{blob.digest.replace(':', '-')}-{VERSION}-{kind}{'' if data else '-header'}.gguf"
     path = Path(os.environ["PANNIER_CACHE"]) / "derived" / name
     try:

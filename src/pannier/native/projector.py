@@ -134,7 +134,7 @@ class Projector:
     def _chunks(self, read_pixels: Callable[[], Pixels]) -> Iterator[list[Any]]:
         with self._lock, contextlib.ExitStack() as cleanup:
             width, height, rgb = read_pixels()
-            data = ctypes.cast(rgb, ctypes.POINTER(ctypes.c_uint8))
+            data = ctypes.cast(ctypes.c_char_p(rgb), ctypes.POINTER(ctypes.c_uint8))
             bitmap, chunks = (
                 mtmd.mtmd_bitmap_init(width, height, data),
                 mtmd.mtmd_input_chunks_init(),

@@ -22,6 +22,9 @@ from pannier.scheduler.resident import Demand, Resident
 from pannier.scheduler.stations import Stations
 from pannier.scheduler.table import Table
 
+# Bounds below what is reported free, by site and then by device.
+Caps = Mapping[str, Mapping[str, int]]
+
 
 @dataclass(frozen=True)
 class Advice:
@@ -51,13 +54,18 @@ class Advisor:
     def __init__(self, settings: Settings, stations: Stations, table: Table) -> None:
         self._settings, self._stations, self._table = settings, stations, table
 
-    async def advise(self, demand: Demand, caps: Mapping[str, Mapping[str, int]] = {}) -> Advice:
-        """Where the missing replicas would go. `caps` bounds devices, by site, below their report."""
-        sites = {}
+    async def advise(self, demand: Demand, caps: Caps) -> Advice:
+        """Where the missing replicas would go, and who would have to leave."""
+        sites, failure = {}, None
         for station in await self._stations.current():
-            room = await station.measure(self._table.allocated(station))
-            costs = await station.dry_runs.costs(await station.machine.stage(demand.files))
-            sites[station.name] = Site(room.capped(caps.get(station.name, {})), costs)
+            try:
+                room = await self._table.measure(station)
+                costs = await station.dry_runs.costs(await station.machine.stage(demand.files))
+                sites[station.name] = Site(room.capped(caps.get(station.name, {})), costs)
+            except PannierError as error:
+                failure = error
+        if failure and not sites:
+            raise failure
         tenants = {self._tenant(r, demand): r for r in self._table.residents}
         siblings = sum(tenant.is_sibling for tenant in tenants)
         decision = await asyncio.to_thread(
@@ -74,7 +82,7 @@ class Advisor:
         if machine:
             found = await self._imagine(demand, machine)
         else:
-            found = await self.advise(replace(demand, is_plan=True))
+            found = await self.advise(replace(demand, is_plan=True), {})
         return await self.explain(found, has_vision, is_imagined=bool(machine))
 
     async def refusal(self, found: Advice) -> RefusalError:

@@ -11,7 +11,7 @@ from pannier.core.plan import HOST
 from pannier.core.settings import Settings
 from pannier.memory import reports
 from pannier.memory.placement import Placed, share_saved_bytes
-from pannier.scheduler.advisor import Advice, Advisor
+from pannier.scheduler.advisor import Advice, Advisor, Caps
 from pannier.scheduler.journal import Journal
 from pannier.scheduler.link import WorkerDiedError
 from pannier.scheduler.resident import Demand, Resident
@@ -19,13 +19,15 @@ from pannier.scheduler.station import Station
 from pannier.scheduler.stations import Stations
 from pannier.scheduler.table import Table
 
-# A driver can go on counting a dead process's memory for a while.
-RELEASE_SECONDS = 10.0
-_RELEASE_POLL_SECONDS = 0.05
 # The share of a failed plan that the one retry may use.
 _RETRY_SHARE = 0.85
 
 IsWanted = Callable[[], bool]
+
+
+class _OverPlannedError(Exception):
+    def __init__(self, placed: Placed, error: AllocationError) -> None:
+        self.placed, self.error = placed, error
 
 
 class Loader:
@@ -42,20 +44,16 @@ class Loader:
 
     async def load(self, demand: Demand, is_wanted: IsWanted) -> None:
         """Load the replicas that are missing, unless nobody is waiting for them any more."""
-        found = await self._admitted(demand, {})
-        if not await self.evict(found.victims, demand, is_wanted):
-            return None
-        if found.victims and not await self._released(found):
-            self._journal.record("warning", demand.name, "a device is slow to free evicted memory")
-            found = await self._admitted(demand, {})
-            if not await self.evict(found.victims, demand, is_wanted):
-                return None
-        for placed in found.decision.replicas:
+        try:
+            await self._attempt(demand, {}, is_wanted)
+        except _OverPlannedError as failure:
+            text = f"{failure.error}; trying once with a smaller plan"
+            self._journal.record("warning", demand.name, text)
             try:
-                await self._start(found, placed)
-            except AllocationError as error:
-                await self._retry(demand, placed, error, is_wanted)
-                return
+                await self._attempt(demand, self._smaller(failure.placed), is_wanted)
+            except _OverPlannedError as again:
+                self._journal.record("refusal", demand.name, str(again.error))
+                raise again.error from None
 
     async def evict(self, victims: Sequence[Resident], demand: Demand, is_wanted: IsWanted) -> bool:
         """Let the victims finish what they have, then end them. False if called off."""
@@ -105,51 +103,36 @@ class Loader:
             resident.saved_bytes = budget
         return budgets[len(residents) :]
 
-    async def _admitted(self, demand: Demand, caps: dict[str, dict[str, int]]) -> Advice:
-        found = await self._advisor.advise(demand, caps)
-        if found.is_refused:
-            error = await self._advisor.refusal(found)
-            self._journal.record("refusal", demand.name, str(error))
-            raise error
-        return found
+    async def _attempt(self, demand: Demand, caps: Caps, is_wanted: IsWanted) -> None:
+        while True:
+            found = await self._advisor.advise(demand, caps)
+            if found.is_refused:
+                error = await self._advisor.refusal(found)
+                self._journal.record("refusal", demand.name, str(error))
+                raise error
+            if not await self.evict(found.victims, demand, is_wanted):
+                return
+            # Plan again once they have gone, from what the machine then reports.
+            if not found.victims:
+                break
+        for placed in found.decision.replicas:
+            await self._start(found, placed)
 
-    async def _released(self, found: Advice) -> bool:
-        """Wait until each device reports the room that the plan counts on."""
-        deadline = time.monotonic() + RELEASE_SECONDS
-        for site in {placed.site for placed in found.decision.replicas if placed.fit.split.layers}:
-            station = self._stations.named(site)
-            needed = [p.fit.charge for p in found.decision.replicas if p.site == site]
-            while True:
-                room = await station.measure(self._table.allocated(station))
-                left = room.less([*needed, *(r.charge for r in self._table.at(station))])
-                if all(d.available >= 0 for d in left.devices if any(d.name in n for n in needed)):
-                    break
-                if time.monotonic() > deadline:
-                    return False
-                await asyncio.sleep(_RELEASE_POLL_SECONDS)
-        return True
-
-    async def _retry(
-        self, demand: Demand, failed: Placed, error: AllocationError, is_wanted: IsWanted
-    ) -> None:
-        self._journal.record("warning", demand.name, f"{error}; trying once with a smaller plan")
-        # Whoever else holds the memory, it is a device's that is missing if any was used.
+    def _smaller(self, failed: Placed) -> Caps:
+        """It is a device's memory that was missing, if any device was used."""
         names = [name for name, _ in failed.fit.split.layers] or [HOST]
         others = [resident.charge for resident in self._table.at(self._stations.named(failed.site))]
         caps = {
             name: int(failed.fit.charge[name] * _RETRY_SHARE) + sum(c.get(name, 0) for c in others)
             for name in names
         }
-        found = await self._admitted(demand, {failed.site: caps})
-        if await self.evict(found.victims, demand, is_wanted):
-            for placed in found.decision.replicas:
-                await self._start(found, placed)
+        return {failed.site: caps}
 
     async def _start(self, found: Advice, placed: Placed) -> None:
         started, demand, fit = time.monotonic(), found.demand, placed.fit
         station = self._stations.named(placed.site)
         (saved_bytes,) = await self.share_caches(station, [placed])
-        files = await station.machine.stage(demand.files)
+        files = await station.machine.stage(demand.files, whole=True)
         link = await station.spare.take()
         link.title = f"the worker for {demand.name}"
         nodes = [name for name, _ in fit.split.layers if ":" in name]
@@ -168,7 +151,9 @@ class Loader:
         except PannierError as error:
             link.kill("failed to load")
             await self._table.until_gone([resident])
-            if not isinstance(error, WorkerDiedError | AllocationError):
+            if isinstance(error, AllocationError):
+                raise _OverPlannedError(placed, error) from None
+            if not isinstance(error, WorkerDiedError):
                 self._journal.record("refusal", demand.name, str(error))
             raise
         resident.is_ready = True

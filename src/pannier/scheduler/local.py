@@ -139,7 +139,7 @@ class LocalMachine:
         self._processes = [*self._living(), process]
         return process
 
-    async def stage(self, files: ModelFiles) -> ModelFiles:
+    async def stage(self, files: ModelFiles, *, whole: bool = False) -> ModelFiles:
         return files
 
     async def memory_limits(self) -> list[Limit]:

@@ -38,8 +38,8 @@ class Machine(Protocol):
 
     async def spawn(self) -> Process: ...
 
-    async def stage(self, files: ModelFiles) -> ModelFiles:
-        """The same files, where this machine's workers can read them."""
+    async def stage(self, files: ModelFiles, *, whole: bool = False) -> ModelFiles:
+        """The files where this machine's workers can read them: unless `whole`, just headers."""
 
     async def memory_limits(self) -> list[Limit]: ...
 

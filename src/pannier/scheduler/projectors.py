@@ -20,7 +20,7 @@ async def load_projector(
         await station.machine.stage(demand.files), resident.fit.shape.batch
     )
     size = await station.dry_runs.ask(question, m.ProjectorSize)
-    room = await station.measure(table.allocated(station))
+    room = await table.measure(station)
     staying = table.at(station)
     others = [r for r in staying if not r.demand.is_same_model(demand)]
     others.sort(key=lambda other: (other.leases > 0, other.last_used))

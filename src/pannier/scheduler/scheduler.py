@@ -230,7 +230,7 @@ class Scheduler:
             and resident.is_open
             and not is_young
         ):
-            text = f"holds {format_size(held)}, beyond its plan of {format_size(allowed)}; replacing it"
+            text = f"holds {format_size(held)}, over its plan of {format_size(allowed)}; replacing"
             self.journal.record("recycle", resident.demand.name, text)
             self.table.retire(resident, "outgrew its plan")
             self._reload(resident)

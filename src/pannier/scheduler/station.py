@@ -1,7 +1,9 @@
 """One machine as the scheduler sees it: its spare worker, its devices and its room."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 from pannier.core import messages as m
 from pannier.core.footprint import Device
@@ -16,6 +18,11 @@ from pannier.scheduler.spare import Spare
 
 # A fresh worker's size varies by some pages from one start to the next; plans should not.
 _WORKER_ROUNDING = 4 * MIB
+# The longest wait for a device to report an exited worker's memory as free.
+RELEASE_SECONDS = 10.0
+_RELEASE_POLL_SECONDS = 0.05
+# A desktop's use of a GPU wanders by about this much.
+_FREE_NOISE = 128 * MIB
 
 
 class Station:
@@ -24,6 +31,8 @@ class Station:
         self.spare = Spare(machine, settings.load_timeout)
         self._settings = settings
         self._opening = asyncio.Lock()
+        self._expected: dict[str, int] = {}
+        self._release_deadline = 0.0
         self.engine = ""
         self.devices: Sequence[Device] = ()
         self.warnings: Sequence[str] = ()
@@ -50,18 +59,28 @@ class Station:
                 await self.measure_host()
                 self.engine = probed.engine
 
-    async def measure(self, allocated: Mapping[str, int]) -> Room:
-        """The room as it is now. `allocated` is what loaded workers hold on each device."""
-        if self.devices or self._settings.rpc:
+    def expect_release(self) -> None:
+        """A worker has exited. Its driver can go on counting its memory for a while."""
+        self._expected = {space.name: space.available for space in self.room.devices}
+        self._release_deadline = time.monotonic() + RELEASE_SECONDS
+
+    async def measure(self, allocated: Callable[[], Mapping[str, int]]) -> Room:
+        """The room as it is now. `allocated` gives what loaded workers hold on each device."""
+        while self.devices or self._settings.rpc:
             await self._probe()
-            self.room = Room(self.room.host, self._spaces(allocated), self.room.worker_bytes)
+            spaces = self._spaces(allocated())
+            is_late = any(s.available + _FREE_NOISE < self._expected.get(s.name, 0) for s in spaces)
+            if not is_late or time.monotonic() > self._release_deadline:
+                self.room, self._expected = replace(self.room, devices=spaces), {}
+                break
+            await asyncio.sleep(_RELEASE_POLL_SECONDS)
         return await self.measure_host()
 
     async def measure_host(self) -> Room:
         self.memory_limits = await self.machine.memory_limits()
         # One worker's worth is set aside for the spare.
         host = binding(self.memory_limits).value - self.room.worker_bytes
-        self.room = Room(max(0, host), self.room.devices, self.room.worker_bytes)
+        self.room = replace(self.room, host=max(0, host))
         return self.room
 
     async def _probe(self) -> m.Probed:

@@ -34,7 +34,7 @@ async def device_states(scheduler: Scheduler, models: list[LoadedModel]) -> list
 async def machine_report(scheduler: Scheduler) -> MachineReport:
     stations: list[Station] = await scheduler.stations.current()
     for station in stations:
-        await station.measure(scheduler.table.allocated(station))
+        await scheduler.table.measure(station)
     devices = await device_states(scheduler, await loaded_models(scheduler))
     first, warnings = stations[0], tuple(w for station in stations for w in station.warnings)
     limits = tuple(first.memory_limits), tuple(first.thread_limits)

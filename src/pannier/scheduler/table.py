@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from pannier.core.messages import SetThreads
 from pannier.core.plan import HOST, IncidentKind
 from pannier.core.sizes import format_size
+from pannier.memory.room import Room
 from pannier.scheduler.journal import Journal
 from pannier.scheduler.resident import Demand, Resident
 from pannier.scheduler.station import Station
@@ -24,7 +25,10 @@ class Table:
     def at(self, station: Station) -> list[Resident]:
         return [resident for resident in self.residents if resident.station is station]
 
-    def allocated(self, station: Station) -> Counter[str]:
+    async def measure(self, station: Station) -> Room:
+        return await station.measure(lambda: self._allocated(station))
+
+    def _allocated(self, station: Station) -> Counter[str]:
         return sum((Counter(resident.on_devices) for resident in self.at(station)), Counter())
 
     def open_for(self, demand: Demand) -> list[Resident]:
@@ -94,6 +98,8 @@ class Table:
 
     def _remove(self, resident: Resident) -> None:
         self.residents.remove(resident)
+        if resident.on_devices:
+            resident.station.expect_release()
         if resident.expiry:
             resident.expiry.cancel()
         if not resident.link.was_dismissed:

@@ -48,7 +48,7 @@ class Prompter:
     async def shortened(
         self, whole: Prompt, limit: int, count: CountTokens
     ) -> tuple[Prompt, tuple[Notice, ...]]:
-        """Drop the fewest of the oldest messages that makes it fit. System messages and the last stay."""
+        """Drop as few old messages as makes it fit. System messages and the last one stay."""
 
         async def fits(prompt: Prompt) -> bool:
             room = limit - IMAGE_TOKENS * len(prompt.images)
@@ -77,7 +77,7 @@ class Prompter:
             if is_enough or not has_fitted:
                 chosen, dropped, has_fitted = prompt, len(messages) - len(kept), is_enough
             low, high = (low, middle) if is_enough else (middle + 1, high)
-        text = f"the {dropped} oldest messages were left out to fit num_ctx {limit}; raise it to keep them"
+        text = f"the {dropped} oldest messages were left out; raise num_ctx from {limit}"
         return chosen, (Notice("prompt_truncated", text),) if dropped else ()
 
     def _conversation(self, given: Chat | Completion) -> list[Message]:

@@ -18,6 +18,7 @@ from pannier.core.files import ModelFiles
 from pannier.core.plan import ImaginedMachine, LoadedModel, MachineReport, Overview, Plan
 from pannier.core.requests import Completion, EmbedRequest, ModelRequest, RerankRequest, TextRequest
 from pannier.core.settings import Settings
+from pannier.formats.gguf import read_header
 from pannier.scheduler import status
 from pannier.scheduler.link import A, Link, WorkerDiedError
 from pannier.scheduler.local import LocalMachine
@@ -42,8 +43,6 @@ class Service:
 
     async def start(self) -> None:
         self._scheduler.start()
-        for notice in await asyncio.to_thread(self.library.notices):
-            self._scheduler.journal.record("warning", "", notice)
 
     async def close(self) -> None:
         await self._scheduler.close()
@@ -135,7 +134,7 @@ class Service:
             return self._local
         from pannier.scheduler.cluster import Cluster
 
-        return Cluster(self.settings)
+        return Cluster(self.settings.ray, lambda path: read_header(path).data_offset)
 
     async def _text_run(self, request: TextRequest) -> TextRun:
         started = time.perf_counter_ns()
@@ -187,5 +186,5 @@ class Service:
         model = await asyncio.to_thread(unstored_model, name, files)
         demand, _ = demand_for(ModelRequest(model=name), model, self.settings)
         advisor = self._scheduler.advisor
-        found = await advisor.advise(replace(demand, is_plan=True))
+        found = await advisor.advise(replace(demand, is_plan=True), {})
         return None if found.decision.fits else str(await advisor.refusal(found))

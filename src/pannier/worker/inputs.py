@@ -28,7 +28,7 @@ def transcribe(
     if not request.images:
         return Transcript(vocabulary.tokenize(request.prompt, as_prompt=True))
     assert projector
-    transcript, start, placed = Transcript(), 0, set()
+    transcript, start, placed = Transcript(), 0, set[int]()
     for mark in _IMAGE_MARK.finditer(request.prompt):
         number = int(mark[1])
         # Any other mark is the user's own text.
@@ -70,8 +70,8 @@ def embedding_inputs(request: Embed, model: Model) -> tuple[list[list[int]], tup
             if not request.truncate or room < 1:
                 raise BadRequestError(
                     f"the input length exceeds the context length (input {index} has "
-                    f"{len(before) + len(tokens) + len(after)} tokens, and {request.context_length} "
-                    "fit); shorten it or allow truncate"
+                    f"{len(before) + len(tokens) + len(after)} tokens, and "
+                    f"{request.context_length} fit); shorten it or allow truncate"
                 )
             cut.append(index)
         inputs.append(before + [token + offset for token in tokens[:room] + after])

@@ -1,0 +1,192 @@
+"""Workers on the nodes of a Ray cluster. Ray gives membership and transport, and nothing else."""
+
+import asyncio
+import contextlib
+import importlib
+import logging
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from pannier.core.errors import BusyError, PannierError
+from pannier.core.files import Blob, ModelFiles
+from pannier.core.plan import Limit
+from pannier.core.sizes import MIB
+from pannier.memory.usage import Held, Resident
+from pannier.scheduler.agent import Agent
+from pannier.scheduler.machines import Exit, Machine
+
+_CHUNK_BYTES = 16 * MIB
+_CALL_SECONDS = 60
+_KILL_SECONDS = 5
+# Every worker keeps a `receive` open.
+_CONCURRENT_CALLS = 1000
+
+HeaderSize = Callable[[Path], int]
+
+
+class Cluster:
+    def __init__(self, address: str, header_size: HeaderSize) -> None:
+        os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+        try:
+            self._ray: Any = importlib.import_module("ray")
+        except ImportError:
+            raise PannierError(
+                "PANNIER_RAY is set but Ray is not installed; install Pannier with its ray extra"
+            ) from None
+        self._address, self._header_size = address, header_size
+        self._nodes: dict[str, RayMachine] = {}
+        self._lock = asyncio.Lock()
+
+    async def machines(self) -> Sequence[Machine]:
+        async with self._lock:
+            living = await asyncio.to_thread(self._living_nodes)
+            self._nodes = {
+                node: known
+                if (known := self._nodes.get(node)) and not known.is_lost
+                else self._join(node, host)
+                for node, host in living.items()
+            }
+            return list(self._nodes.values())
+
+    async def close(self) -> None:
+        # The agents belong to this driver, and their workers end with them.
+        await asyncio.to_thread(self._ray.shutdown)
+
+    def _living_nodes(self) -> dict[str, str]:
+        ray = self._ray
+        try:
+            if not ray.is_initialized():
+                ray.init(self._address, log_to_driver=False, logging_level=logging.ERROR)
+            return {n["NodeID"]: n["NodeManagerAddress"] for n in ray.nodes() if n["Alive"]}
+        except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+            raise BusyError(
+                f"the Ray cluster at {self._address} does not answer ({error}); check PANNIER_RAY"
+            ) from None
+
+    def _join(self, node: str, host: str) -> "RayMachine":
+        strategies = importlib.import_module("ray.util.scheduling_strategies")
+        agent = self._ray.remote(Agent).options(
+            num_cpus=0,
+            max_concurrency=_CONCURRENT_CALLS,
+            scheduling_strategy=strategies.NodeAffinitySchedulingStrategy(node, soft=False),
+            # Ray would otherwise hide the GPUs from an actor that has reserved none.
+            runtime_env={"env_vars": {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}},
+        )
+        return RayMachine(
+            f"{host}-{node[:6]}", agent.remote(), self._ray.exceptions, self._header_size
+        )
+
+
+class RayMachine:
+    def __init__(self, name: str, agent: Any, errors: Any, header_size: HeaderSize) -> None:
+        self.name = name
+        self.is_lost = False
+        self._agent, self._errors, self._header_size = agent, errors, header_size
+        self._staging = {whole: asyncio.Lock() for whole in (False, True)}
+
+    async def call(
+        self, method: str, *arguments: object, seconds: float | None = _CALL_SECONDS
+    ) -> Any:
+        try:
+            async with asyncio.timeout(seconds):
+                return await getattr(self._agent, method).remote(*arguments)
+        except self._errors.RayTaskError as error:
+            raise PannierError(f"Ray node {self.name}: {error.cause}") from None
+        except (self._errors.RayError, TimeoutError):
+            self.is_lost = True
+            raise BusyError(
+                f"Ray node {self.name} is lost, or lacks this version of Pannier; try again"
+            ) from None
+
+    async def spawn(self) -> "RayProcess":
+        return RayProcess(self, await self.call("spawn"))
+
+    async def stage(self, files: ModelFiles, *, whole: bool = False) -> ModelFiles:
+        async with self._staging[whole]:
+            weights = [await self._staged(blob, whole) for blob in files.weights]
+            adapters = [await self._staged(blob, whole) for blob in files.adapters]
+            projector = files.projector and await self._staged(files.projector, whole)
+        return ModelFiles(tuple(weights), tuple(adapters), projector)
+
+    async def memory_limits(self) -> list[Limit]:
+        return list(await self.call("memory_limits"))
+
+    async def thread_limits(self) -> list[Limit]:
+        return list(await self.call("thread_limits"))
+
+    async def _staged(self, blob: Blob, whole: bool) -> Blob:
+        if not (path := await self.call("find", blob, whole)):
+            source = Path(blob.path)
+            size = blob.size if whole else await asyncio.to_thread(self._header_size, source)
+            for offset in range(0, size, _CHUNK_BYTES):
+                data = await asyncio.to_thread(
+                    _read, source, offset, min(_CHUNK_BYTES, size - offset)
+                )
+                await self.call("write", blob, whole, offset, data)
+            path = await self.call("commit", blob, whole, seconds=None)
+        return Blob(blob.digest, path, blob.size)
+
+
+class RayProcess:
+    def __init__(self, machine: RayMachine, pid: int) -> None:
+        self.pid = pid
+        self._machine = machine
+        self._inbox: asyncio.Queue[bytes] = asyncio.Queue()
+        self._outbox: asyncio.Queue[bytes] = asyncio.Queue()
+        self._tasks = [asyncio.create_task(self._read()), asyncio.create_task(self._write())]
+
+    def send(self, data: bytes) -> None:
+        self._outbox.put_nowait(data)
+
+    async def receive(self) -> bytes:
+        return await self._inbox.get()
+
+    def kill(self) -> None:
+        self._tasks.append(asyncio.create_task(self._kill()))
+
+    async def wait(self) -> Exit:
+        try:
+            if not self._machine.is_lost:
+                with contextlib.suppress(PannierError):
+                    return Exit(*await self._machine.call("wait", self.pid))
+            return Exit(f"was lost with Ray node {self._machine.name}")
+        finally:
+            for task in self._tasks:
+                task.cancel()
+
+    async def resident(self) -> Resident:
+        return Resident(*await self._machine.call("resident", self.pid))
+
+    async def held(self) -> Held:
+        with contextlib.suppress(PannierError):
+            return Held(*await self._machine.call("held", self.pid))
+        return Held()
+
+    async def _read(self) -> None:
+        with contextlib.suppress(PannierError):
+            while data := await self._machine.call("receive", self.pid, seconds=None):
+                self._inbox.put_nowait(data)
+        self._inbox.put_nowait(b"")
+
+    async def _write(self) -> None:
+        """One call at a time, as Ray may run an async actor's calls out of order."""
+        with contextlib.suppress(PannierError):
+            while True:
+                frames = [await self._outbox.get()]
+                frames += [self._outbox.get_nowait() for _ in range(self._outbox.qsize())]
+                await self._machine.call("send", self.pid, b"".join(frames))
+        self._inbox.put_nowait(b"")
+
+    async def _kill(self) -> None:
+        try:
+            await self._machine.call("kill", self.pid, seconds=_KILL_SECONDS)
+        except PannierError:
+            self._inbox.put_nowait(b"")
+
+
+def _read(path: Path, offset: int, size: int) -> bytes:
+    with path.open("rb") as file:
+        file.seek(offset)
+        return file.read(size)

@@ -1,0 +1,126 @@
+"""The real engine on a real model, in this process, and a plain loop to compare it with."""
+
+import itertools
+
+import llama_cpp
+import numpy as np
+
+from pannier.core import messages as m
+from pannier.core.files import Blob, ModelFiles
+from pannier.core.footprint import Shape
+from pannier.engine.generation import GenerationEngine
+from pannier.engine.job import Job
+from pannier.engine.slots import cells_used
+from pannier.engine.transcript import Transcript
+from pannier.native.decoder import Decoder
+from pannier.native.model import Mode, Model
+
+GREEDY = m.Sampling(temperature=0, repeat_penalty=1)
+
+
+def files_of(path):
+    return ModelFiles((Blob("sha256:" + path.stem, str(path), path.stat().st_size),))
+
+
+class Rig:
+    def __init__(self, path, cells=1024, sequences=4, batch=64, saved_bytes=64 << 20):
+        self.model = Model(files_of(path), Mode.MAP)
+        self.decoder = Decoder(self.model, Shape(cells, sequences, batch), threads=1)
+        self.engine = GenerationEngine(self.decoder, saved_bytes)
+        self.saved_bytes = saved_bytes
+        self.steps = self.preemptions = 0
+        self._calls = itertools.count(1)
+        self._jobs = {}
+
+    def close(self):
+        self.decoder.close()
+        self.model.close()
+
+    def submit(self, prompt, count, grammar=None, sampling=GREEDY, **fields):
+        request = m.Generate("", fields.pop("limit", self.decoder.cells), count, sampling, **fields)
+        job = Job(next(self._calls), request, Transcript(prompt), self.model.vocabulary, grammar)
+        job.answers = []
+        self._jobs[job.call] = job
+        self.engine.submit(job)
+        return job
+
+    def step(self):
+        before = {run.job for run in self.engine.admission.running}
+        for call, answer in self.engine.step():
+            assert not isinstance(answer, m.Failure), answer
+            self._jobs[call].answers.append(answer)
+        self.steps += 1
+        self.preemptions += len(before & set(self.engine.admission.waiting))
+        self.check_invariants()
+
+    def finish(self):
+        while self.engine.has_work:
+            self.step()
+
+    def run(self, prompt, count, **fields):
+        job = self.submit(prompt, count, **fields)
+        self.finish()
+        return job
+
+    def check_invariants(self):
+        pool = self.engine.pool
+        assert cells_used(pool.slots) <= self.decoder.cells
+        assert pool.saved.size <= self.saved_bytes
+        for slot in pool.slots:
+            last = llama_cpp.llama_memory_seq_pos_max(self.decoder.memory, slot.sequence)
+            assert last + 1 == len(slot.tokens)
+
+
+def reply_of(job):
+    return job.transcript.tokens[job.accepted.prompt_tokens :].tolist()
+
+
+def text_of(job):
+    return "".join(answer.text for answer in job.answers if isinstance(answer, m.Output))
+
+
+def logprobs_of(job):
+    return [e for answer in job.answers if isinstance(answer, m.Output) for e in answer.logprobs]
+
+
+class PlainLoop:
+    """One token at a time on one sequence, through llama.cpp's defaults and none of our engine."""
+
+    def __init__(self, path, near_tie):
+        self._near_tie = near_tie
+        self._model = llama_cpp.llama_model_load_from_file(
+            str(path).encode(), llama_cpp.llama_model_default_params()
+        )
+        parameters = llama_cpp.llama_context_default_params()
+        parameters.n_ctx, parameters.n_threads, parameters.n_threads_batch = 1024, 1, 1
+        self._context = llama_cpp.llama_init_from_model(self._model, parameters)
+        self._size = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self._model))
+        self._seen = {}
+
+    def close(self):
+        llama_cpp.llama_free(self._context)
+        llama_cpp.llama_model_free(self._model)
+
+    def logits(self, prompt, reply):
+        """The row from which each token of the reply is chosen."""
+        key = (tuple(prompt), tuple(reply))
+        if key not in self._seen:
+            llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self._context), True)
+            rows = [self._decode(token) for token in [*prompt, *reply[:-1]]]
+            self._seen[key] = rows[len(prompt) - 1 :]
+        return self._seen[key]
+
+    def check(self, job):
+        """Each token is the plain loop's choice, or within a near-tie of it."""
+        prompt, reply = job.transcript.tokens[: job.accepted.prompt_tokens], reply_of(job)
+        assert reply
+        for index, (token, row) in enumerate(zip(reply, self.logits(prompt, reply), strict=True)):
+            assert row.max() - row[token] <= self._near_tie, (
+                f"token {index} of {len(reply)} differs"
+            )
+
+    def _decode(self, token):
+        tokens = (llama_cpp.llama_token * 1)(token)
+        assert not llama_cpp.llama_decode(self._context, llama_cpp.llama_batch_get_one(tokens, 1))
+        row = llama_cpp.llama_get_logits_ith(self._context, -1)
+        return np.ctypeslib.as_array(row, (self._size,)).copy()

@@ -1,0 +1,135 @@
+"""How the loop shares its steps, shifts a full context, and speculates."""
+
+import random
+
+import pytest
+
+from pannier.core import messages as m
+from pannier.core.errors import BadRequestError
+from pannier.engine.batching import share_step
+from pannier.engine.drafts import Drafter, Guess, StepCost, worthwhile
+from pannier.engine.slots import cells_used
+from pannier.engine.transcript import token_array
+from tests.engine.rig import reply_of, text_of
+
+FUNCTION = (
+    "def total(items):\n    result = 0\n    for item in items:\n        result += item.price\n"
+    "    return result\n\n"
+)
+
+
+def noise(seed, length):
+    return random.Random(seed).choices(range(3, 259), k=length)
+
+
+def test_a_long_prompt_does_not_stall_a_stream(make_rig):
+    rig = make_rig("plain")
+    stream = rig.submit(noise(1, 5), 100, speculate=False)
+    rig.step()
+    late = rig.submit(noise(2, 600), 1)
+    while not late.reply.end:
+        before = stream.reply.length
+        rig.step()
+        assert stream.reply.length == before + 1
+
+
+def test_streams_go_first_and_a_short_prompt_overtakes_a_long_one():
+    assert share_step([1, 900, 1], 512, 32) == [1, 32, 1]
+    assert share_step([900, 40, 900], 512, 32) == [472, 40, 0]
+
+
+def test_cancelling_frees_the_slot_before_the_next_step(make_rig):
+    rig = make_rig("plain", sequences=1)
+    gone, waiting = rig.submit(noise(1, 5), 500), rig.submit(noise(2, 5), 1)
+    rig.step()
+    rig.engine.cancel(gone.call)
+    rig.step()
+    assert (gone.reply.length, waiting.reply.end) == (1, "length")
+
+
+def test_requests_with_one_long_prefix_compute_and_hold_it_once(make_rig):
+    rig = make_rig("plain", cells=512)
+    jobs = [
+        rig.submit(noise(0, 350) + noise(seed, 5), 12, speculate=False) for seed in (1, 2, 3, 4)
+    ]
+    while not jobs[-1].reply.length:
+        rig.step()
+    assert len(rig.engine.admission.running) == 4
+    assert cells_used(rig.engine.pool.slots) < 400
+    assert all(job.cached_tokens >= 350 for job in jobs[1:])
+
+
+@pytest.mark.parametrize("kind", ["plain", "window", "recurrent", "hybrid"])
+def test_a_full_context_shifts_and_says_so(kind, make_rig):
+    rig = make_rig(kind)
+    job = rig.run(noise(1, 50), 120, limit=64)
+    assert (job.reply.length, job.transcript.tokens[:4].tolist()) == (120, noise(1, 4))
+    assert [warning.code for warning in job.answers[-1].warnings] == ["context_shifted"]
+
+
+def test_shifting_one_request_leaves_those_that_share_its_cells_alone(make_rig):
+    alone = make_rig("plain").run(noise(1, 60), 40)
+    rig = make_rig("plain")
+    neighbour, shifting = rig.submit(noise(1, 60), 40), rig.submit(noise(1, 60), 40, limit=64)
+    rig.finish()
+    assert shifting.discarded
+    assert reply_of(neighbour) == reply_of(alone)
+
+
+def test_cells_moved_by_a_shift_are_never_reused(make_rig):
+    rig = make_rig("plain")
+    shifted = rig.run(noise(1, 60), 20, limit=64)
+    assert rig.run(shifted.transcript.tokens.tolist(), 1).cached_tokens == 4
+
+
+def test_without_shift_a_full_context_ends_the_reply(make_rig):
+    job = make_rig("plain").run(noise(1, 60), 100, limit=64, shift=False)
+    assert (job.reply.end, job.reply.length) == ("length", 4)
+
+
+def test_a_long_prompt_keeps_its_head_and_tail_or_is_refused(make_rig):
+    rig, long = make_rig("plain"), noise(1, 100)
+    job = rig.submit(long, 1, limit=64)
+    assert job.transcript.tokens.tolist() == long[:4] + long[-60:]
+    assert [warning.code for warning in job.accepted.warnings] == ["prompt_truncated"]
+    with pytest.raises(BadRequestError, match="exceeds the context length"):
+        rig.submit(long, 1, limit=64, truncate=False)
+
+
+@pytest.mark.parametrize("temperature", [0, 0.3])
+def test_speculation_saves_steps_and_changes_no_token(temperature, make_rig):
+    rig = make_rig("smol")
+    prompt = rig.model.vocabulary.tokenize(FUNCTION * 3 + "def total(items):\n    result")
+    sampling = m.Sampling(temperature=temperature, repeat_penalty=1, seed=3)
+    slow = rig.run(prompt, 24, sampling=sampling, speculate=False)
+    rig.steps = 0
+    fast = rig.run(prompt, 24, sampling=sampling)
+    assert text_of(fast) == text_of(slow)
+    assert fast.drafts_accepted >= 12
+    assert rig.steps == 24 - fast.drafts_accepted
+
+
+def test_a_recurrent_model_never_drafts(make_rig):
+    assert make_rig("recurrent").run(noise(1, 8) * 10, 200).drafted == 0
+
+
+def test_drafts_shrink_to_nothing_when_they_miss_or_cost_too_much():
+    sure = Guess(range(8), 0.95, 0.95)
+    assert worthwhile(sure, token_cost=0.05, width=1) == 8
+    assert worthwhile(sure, token_cost=0.95, width=1) == 0
+    assert worthwhile(Guess(range(8), 0.2, 0.5), token_cost=0.4, width=1) == 0
+
+    drafter, tokens = Drafter(), token_array()
+    for wrong in range(100, 130):
+        tokens.extend([1, 2, 3, 4, 5, 6, 7, 8])
+        guess = drafter.guess(tokens)
+        tokens.append(wrong)
+    assert guess.tokens
+    assert worthwhile(guess, token_cost=0.2, width=1) == 0
+
+
+def test_the_cost_of_a_wider_step_is_measured():
+    cost = StepCost()
+    for width in [1, 1, 4, 8] * 10:
+        cost.record(width, 0.020 + 0.002 * (width - 1))
+    assert cost.token_cost == pytest.approx(0.1)

@@ -1,0 +1,207 @@
+"""A machine whose workers are bookkeeping: they allocate on paper, and fail on request."""
+
+import asyncio
+import contextlib
+import itertools
+from collections import Counter
+
+from pannier.core import messages as m
+from pannier.core.files import Blob, ModelFiles
+from pannier.core.footprint import Device
+from pannier.core.options import Options
+from pannier.core.plan import Limit
+from pannier.core.settings import Settings
+from pannier.core.sizes import GIB, MIB
+from pannier.memory.room import Wish
+from pannier.memory.usage import Held, Resident
+from pannier.scheduler.machines import Exit
+from pannier.scheduler.resident import Demand
+from pannier.scheduler.scheduler import Scheduler
+from tests.support.paper_models import paper_model
+
+SIZES = {"a": 4, "b": 4, "c": 4, "small": 1, "huge": 200}
+MODELS = {name: paper_model(33, size * GIB, 32_768) for name, size in SIZES.items()}
+WORKER_BYTES = 64 * MIB
+
+
+def demand(name, keep_alive=None, preload=False, images=False, **options):
+    files = ModelFiles((Blob(name, name, 1),))
+    wish = Wish(Options(**options))
+    return Demand(
+        name, files, wish, keep_alive=keep_alive, is_preload=preload, needs_projector=images
+    )
+
+
+class FakeWorker:
+    def __init__(self, machine, pid):
+        self.machine, self.pid = machine, pid
+        self.allocated = Counter(host=WORKER_BYTES)
+        self.load = None
+        self.saved_bytes = self.leaked = self.threads = 0
+        self.is_frozen = False
+        self._inbox = asyncio.Queue()
+
+    def send(self, data):
+        call, question = m.decode_question(data[m.FRAME_LENGTH.size :])
+        if (
+            not self.is_frozen
+            and self in self.machine.workers
+            and (answer := self._answer(question))
+        ):
+            self._inbox.put_nowait(m.frame(call, answer))
+
+    async def receive(self):
+        return await self._inbox.get()
+
+    def kill(self):
+        self._inbox.put_nowait(b"")
+
+    async def wait(self):
+        await asyncio.sleep(0.001)
+        self.machine.exited(self)
+        return Exit("was killed by SIGKILL")
+
+    async def resident(self):
+        mapped = MODELS[self.load.files.weights[0].digest].facts.weights * self.load.mmap
+        return Resident(anonymous=self.allocated["host"] - mapped + self.leaked)
+
+    async def held(self):
+        return Held(self.allocated["host"])
+
+    def _answer(self, question):
+        model = MODELS[question.files.weights[0].digest] if hasattr(question, "files") else None
+        match question:
+            case m.Ping():
+                return m.Pong(0, False)
+            case m.Probe():
+                return m.Probed("fake", self.machine.devices(), WORKER_BYTES)
+            case m.Inspect():
+                return m.Inspected(model.facts)
+            case m.Measure(_, shape, split):
+                return m.Measured(model.measure(shape, split))
+            case m.MeasureProjector():
+                return m.ProjectorSize(GIB, MIB)
+            case m.Load():
+                buffers = model.measure(question.shape, question.split).devices
+                self.load, self.saved_bytes = question, question.saved_prompt_bytes
+                self.threads = question.threads
+                self.machine.loads.append(question)
+                return self._allocate({n: b.total for n, b in buffers.items()}, m.Loaded(buffers))
+            case m.LoadProjector(device):
+                return self._allocate({device: GIB}, m.Ack())
+            case m.SetCache(budget):
+                self.saved_bytes = budget
+                return self._allocate({}, m.Ack())
+            case m.SetThreads(threads):
+                self.threads = threads
+        return None
+
+    def _allocate(self, sizes, answer):
+        if any(
+            size > self.machine.really_free(name) for name, size in sizes.items() if name != "host"
+        ):
+            return m.Failure(507, "failed to allocate")
+        self.allocated.update(sizes)
+        self.machine.note_peak()
+        return answer
+
+
+class FakeMachine:
+    name = ""
+
+    def __init__(self, ram, vram=()):
+        self.ram = int(ram * GIB)
+        self.vram = {f"GPU{n}": int(size * GIB) for n, size in enumerate(vram)}
+        self.workers, self.loads = [], []
+        self.peak = 0
+        # Faults: memory that a device reports free but will not give, and frees that come late.
+        self.unusable, self.release_seconds = 0, 0
+        self._lingering = Counter()
+        self._pids = itertools.count(1)
+
+    @property
+    def loaded(self):
+        return [worker for worker in self.workers if worker.load]
+
+    def reported_free(self, name):
+        used = sum(worker.allocated[name] for worker in self.workers)
+        return self.vram[name] - used - self._lingering[name]
+
+    def really_free(self, name):
+        return self.reported_free(name) - self.unusable
+
+    def devices(self):
+        return tuple(
+            Device(n, "card", self.reported_free(n), size) for n, size in self.vram.items()
+        )
+
+    def note_peak(self):
+        """As if every worker had filled its cache of saved prompts."""
+        self.peak = max(self.peak, sum(w.allocated["host"] + w.saved_bytes for w in self.workers))
+
+    def exited(self, worker):
+        self.workers.remove(worker)
+        if self.release_seconds:
+            self._lingering.update(worker.allocated)
+            asyncio.get_running_loop().call_later(
+                self.release_seconds, self._lingering.subtract, worker.allocated
+            )
+
+    async def machines(self):
+        return [self]
+
+    async def close(self):
+        pass
+
+    async def spawn(self):
+        self.workers.append(FakeWorker(self, next(self._pids)))
+        return self.workers[-1]
+
+    async def stage(self, files, *, whole=False):
+        return files
+
+    async def memory_limits(self):
+        return [Limit("fake", self.ram, binds=True)]
+
+    async def thread_limits(self):
+        return [Limit("fake", 8, binds=True)]
+
+
+@contextlib.asynccontextmanager
+async def scheduling(machine, cache, **settings):
+    scheduler = Scheduler(Settings(cache=cache, **settings), machine)
+    scheduler.start()
+    try:
+        yield scheduler
+    finally:
+        await scheduler.close()
+
+
+class Client:
+    """A request that holds its lease until told to finish."""
+
+    def __init__(self, scheduler, wanted):
+        self.resident = None
+        self.running, self._finish = asyncio.Event(), asyncio.Event()
+        self.task = asyncio.create_task(self._run(scheduler, wanted))
+
+    async def _run(self, scheduler, wanted):
+        async with scheduler.lease(wanted) as self.resident:
+            self.running.set()
+            await self._finish.wait()
+
+    async def started(self):
+        await self.running.wait()
+        return self
+
+    def release(self):
+        self._finish.set()
+
+    async def finish(self):
+        self.release()
+        await self.task
+        return self.resident
+
+
+async def use(scheduler, wanted):
+    return await Client(scheduler, wanted).finish()
