@@ -12,6 +12,7 @@ from pannier.scheduler import link, station
 from pannier.scheduler import scheduler as scheduler_module
 from pannier.scheduler.routing import Candidate, RecentPrompts, choose, prefix_keys
 from tests.scheduler.fakes import Client, FakeMachine, demand, scheduling, use
+from tests.support.processes import wait_until
 
 ROOM_FOR_ONE = 6
 
@@ -48,8 +49,7 @@ async def test_a_busy_model_drains_for_a_waiting_one_and_its_clients_resume(tmp_
     async with scheduling(FakeMachine(ROOM_FOR_ONE), tmp_path) as scheduler:
         first = await Client(scheduler, demand("a", float("inf"))).started()
         other = Client(scheduler, demand("b"))
-        while not first.resident.is_draining:
-            await asyncio.sleep(0.01)
+        await asyncio.to_thread(wait_until, lambda: first.resident.is_draining, "a drains")
         late = Client(scheduler, demand("a"))
         await settle()
         assert not late.resident

@@ -1,11 +1,11 @@
-"""Requests, cancellations, expiries and deaths in any order: the budget holds and all requests end."""
+"""Requests, cancellations, expiries and deaths in any order: budgets hold and requests end."""
 
 import asyncio
 import contextlib
 import tempfile
 from pathlib import Path
 
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
@@ -101,5 +101,9 @@ class Traffic(RuleBasedStateMachine):
 
 TestTraffic = Traffic.TestCase
 TestTraffic.settings = settings(
-    derandomize=True, deadline=None, max_examples=40, stateful_step_count=30
+    derandomize=True,
+    deadline=None,
+    phases=[Phase.generate],
+    max_examples=40,
+    stateful_step_count=30,
 )

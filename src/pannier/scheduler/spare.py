@@ -1,8 +1,10 @@
 """A worker kept warm: it answers dry runs, and becomes the next model's worker."""
 
 import asyncio
+import contextlib
 
 from pannier.core import messages as m
+from pannier.core.errors import BusyError, PannierError
 from pannier.scheduler.link import A, Link, WorkerDiedError
 from pannier.scheduler.machines import Machine
 
@@ -15,11 +17,8 @@ class Spare:
         self._machine, self._stall_seconds = machine, stall_seconds
         self._link: Link | None = None
         self._lock = asyncio.Lock()
+        self._is_closed = False
         self._resting: asyncio.Task[None] | None = None
-
-    async def warm(self) -> None:
-        async with self._lock:
-            await self._living()
 
     async def ask(self, question: m.Question, expected: type[A]) -> A:
         async with self._lock:
@@ -30,7 +29,8 @@ class Spare:
                 # It may have been killed while idle, which is no fault of this question.
                 return await (await self._living()).ask(question, expected)
             finally:
-                self._resting = asyncio.create_task(self._replace_when_idle())
+                if not self._is_closed:
+                    self._resting = asyncio.create_task(self._replace_when_idle())
 
     async def take(self) -> Link:
         """Hand the spare over. Its successor starts now, beside the single-threaded load."""
@@ -41,6 +41,8 @@ class Spare:
             return link
 
     async def close(self) -> None:
+        # A planner's thread may still ask something, and must not start another process.
+        self._is_closed = True
         self._stop_resting()
         if self._link:
             await self._link.stop()
@@ -50,6 +52,8 @@ class Spare:
             self._resting.cancel()
 
     async def _living(self) -> Link:
+        if self._is_closed:
+            raise BusyError("the server is shutting down; try again later")
         if not (self._link and self._link.is_alive):
             self._link = Link(await self._machine.spawn(), self._stall_seconds)
             self._link.title = "the process that examines models"
@@ -61,4 +65,5 @@ class Spare:
         async with self._lock:
             if self._link:
                 await self._link.stop()
-            await self._living()
+            with contextlib.suppress(PannierError):
+                await self._living()
