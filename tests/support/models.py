@@ -28,8 +28,8 @@ def create(server, name, source, **fields):
     return name
 
 
-def weights_path(store, name):
-    manifest = store / "manifests/registry.ollama.ai/library" / name / "latest"
+def weights_path(store, name, tag="latest"):
+    manifest = store / "manifests/registry.ollama.ai/library" / name / tag
     layer = next(x for x in json.loads(manifest.read_text())["layers"] if "model" in x["mediaType"])
     return store / "blobs" / layer["digest"].replace(":", "-")
 

@@ -4,7 +4,7 @@ from pannier.core.footprint import Facts, Shape
 from pannier.core.sizes import GIB, KIB, MIB
 
 # Code pages touched while running, thread stacks, and the engine's Python objects.
-_RUNNING = 10 * MIB
+_RUNNING = 4 * MIB
 # llama_vocab: a record, a hash entry and a cached piece per token; a hash entry per merge.
 _PER_TOKEN = 220
 _PER_MERGE = 130
@@ -17,7 +17,7 @@ _SAMPLING_PER_TOKEN = 48
 # CUDA and its peers map several hundred MiB of libraries and pinned buffers once a GPU is used.
 _LOCAL_GPU = 512 * MIB
 # llguidance's trie of the vocabulary and its slices; then cached and running grammars.
-_GRAMMAR_PER_TOKEN = 400
+_GRAMMAR_PER_TOKEN = 600
 _GRAMMARS = 16 * MIB
 
 _MOST_SAVED = 8 * GIB

@@ -53,7 +53,7 @@ class Planner:
     def _spaces(self) -> list[Space]:
         """The devices to use, in order of preference."""
         options, spaces = self.wish.options, list(self.room.devices)
-        if options.placement == "cpu" or options.num_gpu == 0:
+        if self.wish.is_for_cpu:
             return []
         main = spaces[options.main_gpu or 0 :][:1] if options.main_gpu is not None else []
         # An integrated GPU beside a discrete one only slows it down.
@@ -152,7 +152,10 @@ class Planner:
             notices.append(Notice("context_reduced", text))
         if self._spaces and not options.num_gpu and not fit.is_all_on_devices:
             notices.append(Notice("cpu_offload", _spill_text(fit)))
-        if options.num_gpu and not self._spaces:
+        elif self.room.lost_nodes and not (self.wish.is_for_cpu or fit.is_all_on_devices):
+            text = f"layers run on the CPU, as {', '.join(self.room.lost_nodes)} did not answer"
+            notices.append(Notice("cpu_offload", f"{text}; start `pannier node` there, and reload"))
+        elif options.num_gpu and not self._spaces:
             notices.append(Notice("option_ignored", "num_gpu has no effect: no GPU is in use"))
         if options.placement == "force" and not fit.fits:
             text = (

@@ -29,6 +29,8 @@ class Room:
     devices: tuple[Space, ...] = ()
     # What a worker holds before it has a model.
     worker_bytes: int = 0
+    # Nodes that should offer devices and do not answer.
+    lost_nodes: tuple[str, ...] = ()
 
     def less(self, charges: Iterable[Mapping[str, int]]) -> "Room":
         room = self
@@ -64,6 +66,10 @@ class Wish:
     embedding: bool = False
     flash_attention: bool = True
     spread: bool = False
+
+    @property
+    def is_for_cpu(self) -> bool:
+        return self.options.placement == "cpu" or self.options.num_gpu == 0
 
 
 class Costs(Protocol):

@@ -21,9 +21,10 @@ def within_training(facts: Facts, length: int) -> int:
 def context_lengths(facts: Facts, wish: Wish, room: Room) -> list[int]:
     if wish.options.num_ctx:
         return [within_training(facts, wish.options.num_ctx)]
-    on_cpu = wish.options.placement == "cpu" or wish.options.num_gpu == 0
     # An encoder's graph grows with the square of its context, so there more VRAM buys none.
-    vram = 0 if on_cpu or not facts.causal else sum(device.total for device in room.devices)
+    vram = (
+        0 if wish.is_for_cpu or not facts.causal else sum(device.total for device in room.devices)
+    )
     lengths = [within_training(facts, next(n for need, n in _CONTEXT_TIERS if vram >= need))]
     while lengths[-1] > SMALLEST_UNSET_CONTEXT:
         lengths.append(max(SMALLEST_UNSET_CONTEXT, lengths[-1] // 2))

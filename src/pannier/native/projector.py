@@ -28,8 +28,9 @@ from pannier.native.model import load_failure
 mtmd: Any = mtmd_cpp
 mtmd.mtmd_helper_log_set(log.callback, None)
 
-# Bounds models of dynamic resolution, whose graph otherwise grows to many GiB: about 1 megapixel.
+# These bound models of dynamic resolution, whose graph or tile count otherwise grows and grows.
 MAX_IMAGE_TOKENS = 1024
+MAX_IMAGE_PIXELS = 1 << 20
 _MEMORY_USAGE = "_Z21mtmd_get_memory_usagePKc19mtmd_context_params"
 _TEXT_CHUNK = 0
 
@@ -166,7 +167,11 @@ def _parameters(max_tokens: int) -> Any:
 def _max_tokens(path: Path, batch: int) -> int:
     """Our bound where the model's own is higher; -1 leaves the model's."""
     _, own, non_causal = _dry_run(path, -1)
-    bound = min(batch, MAX_IMAGE_TOKENS) if non_causal else MAX_IMAGE_TOKENS
+    header = read_header(path)
+    merged = header.get("vision.projector.scale_factor", header.get("vision.spatial_merge_size", 1))
+    token_side = max(1, header.get("vision.patch_size", 1) * merged)
+    bound = min(MAX_IMAGE_TOKENS, MAX_IMAGE_PIXELS // token_side**2)
+    bound = min(bound, batch) if non_causal else bound
     return -1 if 0 < own <= bound else bound
 
 

@@ -167,7 +167,10 @@ class Advisor:
         if not worst.fit.exact:
             notes.append("estimated from the header and llama.cpp's log, not its exact breakdown")
         if is_imagined:
-            return [*notes, "for an imagined machine: each GPU's graph is estimated from the CPU's"]
+            estimated = (
+                ": each GPU's graph is estimated from the CPU's" if worst.room.devices else ""
+            )
+            return [*notes, f"for an imagined machine{estimated}"]
         limit = binding(station.memory_limits)
         held_back = format_size(station.room.worker_bytes + worst.fit.least_cache)
         notes.append(

@@ -1,6 +1,7 @@
 """The Ray actor on each node: the local launcher, with its workers named by process id."""
 
 import asyncio
+import contextlib
 import hashlib
 import os
 from pathlib import Path
@@ -64,13 +65,22 @@ class Agent:
         return next((str(p) for p in places if p.exists() and p.stat().st_size == blob.size), None)
 
     async def write(self, blob: Blob, whole: bool, offset: int, data: bytes) -> None:
+        draft = self._draft(blob, whole)
+
         def append() -> None:
-            draft = self._draft(blob, whole)
             draft.parent.mkdir(parents=True, exist_ok=True)
             with draft.open("ab" if offset else "wb") as file:
                 file.write(data)
 
-        await asyncio.to_thread(append)
+        try:
+            await asyncio.to_thread(append)
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                draft.unlink()
+            raise PannierError(
+                f"cannot write to {draft.parent}: {error.strerror}; "
+                "free some space there, or set the node's PANNIER_CACHE"
+            ) from None
 
     async def commit(self, blob: Blob, whole: bool) -> str:
         def finish() -> Path:

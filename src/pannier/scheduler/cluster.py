@@ -22,13 +22,21 @@ _CALL_SECONDS = 60
 _KILL_SECONDS = 5
 # Every worker keeps a `receive` open.
 _CONCURRENT_CALLS = 1000
+_RAY_DEFAULTS = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # Ray's handler takes SIGTERM for a crash, and the server would not drain.
+    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",
+    # Under `uv run`, Ray would upload the current folder and build it on every node.
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+}
 
 HeaderSize = Callable[[Path], int]
 
 
 class Cluster:
     def __init__(self, address: str, header_size: HeaderSize) -> None:
-        os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+        for name, value in _RAY_DEFAULTS.items():
+            os.environ.setdefault(name, value)
         try:
             self._ray: Any = importlib.import_module("ray")
         except ImportError:
@@ -42,13 +50,9 @@ class Cluster:
     async def machines(self) -> Sequence[Machine]:
         async with self._lock:
             living = await asyncio.to_thread(self._living_nodes)
-            self._nodes = {
-                node: known
-                if (known := self._nodes.get(node)) and not known.is_lost
-                else self._join(node, host)
-                for node, host in living.items()
-            }
-            return list(self._nodes.values())
+            self._nodes = {node: self._machine(node, host) for node, host in living.items()}
+            nodes = list(self._nodes.values())
+            return [machine for machine in nodes if not machine.is_on_trial] or nodes
 
     async def close(self) -> None:
         # The agents belong to this driver, and their workers end with them.
@@ -65,14 +69,23 @@ class Cluster:
                 f"the Ray cluster at {self._address} does not answer ({error}); check PANNIER_RAY"
             ) from None
 
+    def _machine(self, node: str, host: str) -> "RayMachine":
+        known = self._nodes.get(node)
+        if known and not known.is_lost:
+            return known
+        machine = self._join(node, host)
+        if known:
+            # Ray lists a dead node as alive for some time, which no load should wait out.
+            self._ray.kill(known.agent)
+            machine.put_on_trial()
+        return machine
+
     def _join(self, node: str, host: str) -> "RayMachine":
         strategies = importlib.import_module("ray.util.scheduling_strategies")
         agent = self._ray.remote(Agent).options(
             num_cpus=0,
             max_concurrency=_CONCURRENT_CALLS,
             scheduling_strategy=strategies.NodeAffinitySchedulingStrategy(node, soft=False),
-            # Ray would otherwise hide the GPUs from an actor that has reserved none.
-            runtime_env={"env_vars": {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}},
         )
         return RayMachine(
             f"{host}-{node[:6]}", agent.remote(), self._ray.exceptions, self._header_size
@@ -83,15 +96,29 @@ class RayMachine:
     def __init__(self, name: str, agent: Any, errors: Any, header_size: HeaderSize) -> None:
         self.name = name
         self.is_lost = False
-        self._agent, self._errors, self._header_size = agent, errors, header_size
+        self.agent, self._errors, self._header_size = agent, errors, header_size
         self._staging = {whole: asyncio.Lock() for whole in (False, True)}
+        self._trial: asyncio.Task[None] | None = None
+
+    @property
+    def is_on_trial(self) -> bool:
+        return bool(self._trial and not self._trial.done())
+
+    def put_on_trial(self) -> None:
+        """Until its agent answers, or it is lost again."""
+
+        async def ask() -> None:
+            with contextlib.suppress(PannierError):
+                await self.thread_limits()
+
+        self._trial = asyncio.create_task(ask())
 
     async def call(
         self, method: str, *arguments: object, seconds: float | None = _CALL_SECONDS
     ) -> Any:
         try:
             async with asyncio.timeout(seconds):
-                return await getattr(self._agent, method).remote(*arguments)
+                return await getattr(self.agent, method).remote(*arguments)
         except self._errors.RayTaskError as error:
             raise PannierError(f"Ray node {self.name}: {error.cause}") from None
         except (self._errors.RayError, TimeoutError):

@@ -52,7 +52,7 @@ class Station:
                 probed = await self._probe()
                 self.thread_limits = await self.machine.thread_limits()
                 worker_bytes = -(-probed.idle_bytes // _WORKER_ROUNDING) * _WORKER_ROUNDING
-                self.room = Room(0, self._spaces({}), worker_bytes)
+                self.room = replace(self.room, devices=self._spaces({}), worker_bytes=worker_bytes)
                 self.dry_runs = DryRuns(
                     self.spare, self._settings.cache / "dry-runs", probed.engine
                 )
@@ -85,8 +85,11 @@ class Station:
 
     async def _probe(self) -> m.Probed:
         # A node's devices are planned once, by the server's own machine.
-        probed = await self.spare.ask(m.Probe(() if self.name else self._settings.rpc), m.Probed)
+        rpc = () if self.name else self._settings.rpc
+        probed = await self.spare.ask(m.Probe(rpc), m.Probed)
         self.devices = probed.devices
+        names = {device.name for device in probed.devices}
+        self.room = replace(self.room, lost_nodes=tuple(node for node in rpc if node not in names))
         own = [] if self.name else device_warnings(probed.devices, self._settings)
         self.warnings = [*probed.warnings, *own]
         return probed

@@ -4,16 +4,11 @@ import re
 from collections.abc import Sequence
 
 from pannier.core.errors import BadRequestError
-from pannier.core.limits import IMAGES_PER_REQUEST
 
 _SIGNATURE = re.compile(rb"\x89PNG\r\n\x1a\n|\xff\xd8\xff|RIFF....WEBP", re.DOTALL)
 
 
 def check_images(images: Sequence[bytes]) -> None:
-    if len(images) > IMAGES_PER_REQUEST:
-        raise BadRequestError(
-            f"the request has {len(images)} images; send at most {IMAGES_PER_REQUEST}"
-        )
     for number, image in enumerate(images):
         if not _SIGNATURE.match(image):
             raise BadRequestError(f"image {number} is not a PNG, JPEG or WebP file; convert it")

@@ -18,7 +18,9 @@ from pannier.worker.images import SCRATCH_BYTES
 
 class Surveyor:
     def __init__(self) -> None:
-        self._idle_bytes: int = psutil.Process().memory_info().rss
+        memory = psutil.Process().memory_info()
+        # Library pages are shared with the spare, if with nothing else.
+        self._idle_bytes: int = memory.rss - getattr(memory, "shared", 0) // 2
         # Reading a vocabulary is most of a dry run's time, and questions come in runs.
         self._model: Model | None = None
 

@@ -1,0 +1,1 @@
+"""Speed and memory targets, each measured against a peer or a plan in the same run."""

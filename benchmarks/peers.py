@@ -1,0 +1,97 @@
+"""The servers under test, behind one small client. Each gets the same raw prompt on the same GGUF."""
+
+import contextlib
+import json
+import time
+from dataclasses import dataclass, field
+
+import httpx
+
+from tests.support.processes import free_port, listening, wait_until
+from tests.support.reference import ollama_server
+from tests.support.server import pannier_server
+
+MODEL = "smol360:q8"
+
+
+@dataclass
+class Timing:
+    started: float = field(default_factory=time.perf_counter)
+    first_token: float = 0
+    ended: float = 0
+    text: str = ""
+    prompt_tokens: int = 0
+    output_tokens: int = 0
+
+    def add(self, text):
+        self.ended = time.perf_counter()
+        if text:
+            self.first_token = self.first_token or self.ended
+            self.text += text
+
+
+class OllamaApi:
+    def __init__(self, http):
+        self.http = http
+
+    def complete(self, prompt, count, schema=None, model=MODEL, **options):
+        options = {"temperature": 0, "repeat_penalty": 1, "num_predict": count, **options}
+        body = {"model": model, "prompt": prompt, "raw": True, "format": schema, "options": options}
+        timing = Timing()
+        with self.http.stream("POST", "/api/generate", json=body) as response:
+            for line in response.raise_for_status().iter_lines():
+                chunk = json.loads(line)
+                timing.add(chunk["response"])
+        timing.prompt_tokens, timing.output_tokens = chunk["prompt_eval_count"], chunk["eval_count"]
+        return timing
+
+    def embed(self, texts):
+        response = self.http.post("/api/embed", json={"model": "minilm", "input": texts})
+        return response.raise_for_status().json()["embeddings"]
+
+
+class LlamaServerApi:
+    def __init__(self, http):
+        self.http = http
+
+    def complete(self, prompt, count, schema=None):
+        body = {"prompt": prompt, "n_predict": count, "temperature": 0, "stream": True}
+        timing = Timing()
+        with self.http.stream(
+            "POST", "/completion", json=body | ({"json_schema": schema} if schema else {})
+        ) as response:
+            for line in filter(None, response.raise_for_status().iter_lines()):
+                chunk = json.loads(line.removeprefix("data: "))
+                timing.add(chunk["content"])
+        timing.prompt_tokens = chunk["tokens_evaluated"]
+        timing.output_tokens = chunk["tokens_predicted"]
+        return timing
+
+
+def _client(url):
+    return httpx.Client(base_url=url, timeout=600, trust_env=False)
+
+
+@contextlib.contextmanager
+def pannier(store, home, **variables):
+    with pannier_server(store, home, OLLAMA_KEEP_ALIVE=-1, **variables) as server:
+        yield OllamaApi(server.http)
+
+
+@contextlib.contextmanager
+def ollama(store, home, **variables):
+    with (
+        ollama_server(store, home, OLLAMA_KEEP_ALIVE="-1", **variables) as url,
+        _client(url) as http,
+    ):
+        yield OllamaApi(http)
+
+
+@contextlib.contextmanager
+def llama_server(program, weights, home, *flags):
+    port = free_port()
+    home.mkdir(parents=True, exist_ok=True)
+    command = [program, "--model", weights, "--host", "127.0.0.1", "--port", str(port), *flags]
+    with listening(command, port, home / "log"), _client(f"http://127.0.0.1:{port}") as http:
+        wait_until(lambda: http.get("/health").is_success, "llama-server has loaded")
+        yield LlamaServerApi(http)

@@ -1,0 +1,77 @@
+"""Case S5, and files that cannot be run."""
+
+import json
+import os
+import signal
+
+import gguf
+import numpy as np
+import pytest
+
+from tests.support.footprints import family, is_gone
+from tests.support.models import create, weights_path
+from tests.support.processes import wait_until
+from tests.support.server import pannier_server
+from tests.support.tiny_models import write_tiny_model
+
+ENDLESS = {"model": "a", "prompt": "hi", "options": {"num_predict": 30_000}}
+
+
+def test_a_worker_killed_mid_stream_is_named_and_replaced(tiny_store, tmp_path):
+    with pannier_server(tiny_store, tmp_path) as server:
+        with server.http.stream("POST", "/api/generate", json=ENDLESS) as response:
+            lines = response.iter_lines()
+            next(lines)
+            os.kill(server.loaded()[0]["pid"], signal.SIGKILL)
+            *_, last = lines
+        error = json.loads(last)["error"]
+        assert "a:latest was killed by SIGKILL, not from the kernel's OOM killer" in error
+        assert server.loaded() == []
+        assert server.generate("a", "hi")["eval_count"] == 4
+        assert "death a:latest" in (tmp_path / "cache/logs/server.log").read_text()
+
+        workers = family(server.pid)[1:]
+        os.kill(server.pid, signal.SIGKILL)
+        wait_until(lambda: all(map(is_gone, workers)), "the workers follow their server", 10)
+
+
+def test_a_client_that_leaves_frees_its_slot(tiny_store, tmp_path):
+    with pannier_server(tiny_store, tmp_path, OLLAMA_NUM_PARALLEL=1) as server:
+        with server.http.stream("POST", "/api/generate", json=ENDLESS) as response:
+            next(response.iter_lines())
+        assert server.generate("a", "next")["eval_count"] == 4
+        assert 'status="499"} 1.0' in server.http.get("/metrics").text
+
+
+def failure(server, route, model, **body):
+    response = server.post(route, model=model, stream=False, **body)
+    assert "\n" not in response.json()["error"]
+    return response.status_code, response.json()["error"]
+
+
+def test_an_unknown_architecture_and_a_truncated_file_give_one_line(own_store, tmp_path):
+    data = write_tiny_model(tmp_path / "model").read_bytes()
+    (tmp_path / "alien").write_bytes(data.replace(b"llama", b"alien", 1))
+    with pannier_server(own_store, tmp_path) as server:
+        create(server, "alien", tmp_path / "alien")
+        status, message = failure(server, "/api/generate", "alien", prompt="hi")
+        assert (status, "alien" in message, "hf.co" in message) == (400, True, True)
+
+        create(server, "cut", tmp_path / "model")
+        os.truncate(weights_path(own_store, "cut"), len(data) // 2)
+        status, message = failure(server, "/api/generate", "cut", prompt="hi")
+        assert (status, "pull" in message) == (500, True)
+
+
+def test_a_nan_in_an_embedder_is_an_error_naming_model_and_input(own_store, tmp_path):
+    """Case E4."""
+    damaged = tmp_path / "damaged"
+    damaged.write_bytes(weights_path(own_store, "minilm").read_bytes())
+    tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(damaged, "r+").tensors}
+    tensors["blk.5.layer_output_norm.weight"].data[0] = np.nan
+    with pannier_server(own_store, tmp_path) as server:
+        create(server, "damaged", damaged)
+        _, message = failure(server, "/api/embed", "damaged", input=["a", "b"])
+        assert "damaged gave NaN or infinity for input 0" in message
+        (vector,) = server.post("/api/embed", model="minilm", input=" \n ").json()["embeddings"]
+        assert np.linalg.norm(vector) == pytest.approx(1)
