@@ -1,0 +1,57 @@
+# Every target does its own set-up. The first compiles llama.cpp: see docs/install.md.
+
+PYTHON ?= python3
+# What `make install` installs: this checkout, ".[ray]", a wheel or a git URL.
+FROM = .
+
+UV := $(or $(shell command -v uv),.tools/bin/uv)
+BIN := .venv/bin
+
+# uv's cache cannot see CMAKE_ARGS in the environment, and would hand back a build made with other
+# flags. It does see build settings, which are added to those in pyproject.toml.
+unexport CMAKE_ARGS
+BUILD := $(foreach flag,$(CMAKE_ARGS),--config-settings-package 'llama-cpp-python:cmake.args=$(flag)')
+
+.PHONY: demo test lint checks bench install setup uv
+
+demo: | $(UV)
+	$(UV) sync --inexact --no-dev $(BUILD)
+	$(BIN)/pannier run hf.co/HuggingFaceTB/SmolLM2-360M-Instruct "Why is the sky blue?"
+
+test: setup
+	$(BIN)/pytest tests
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict src/pannier
+	$(BIN)/lint-imports
+
+checks: setup
+	$(BIN)/pytest checks
+
+bench: setup
+	$(BIN)/python -m benchmarks.speed
+
+# Without --force, uv keeps an installed llama.cpp whose flags differ. With it, a failed compile
+# would leave no `pannier` at all, so the first line compiles in a throwaway environment.
+install: .tools/uv.toml | $(UV)
+	env -u UV_COMPILE_BYTECODE $(UV) run --isolated --no-dev --no-compile-bytecode $(BUILD) \
+		python -c 'import llama_cpp'
+	$(UV) tool install --force --config-file $< --reinstall-package pannier $(BUILD) '$(FROM)'
+
+setup: | $(UV)
+	$(UV) sync --inexact --all-extras $(BUILD)
+
+uv: | $(UV)
+
+# `uv tool install` ignores a project's settings, so it is given a copy of them.
+.tools/uv.toml: pyproject.toml
+	mkdir -p $(@D)
+	sed -n '/^\[tool\.uv\]$$/,/^$$/p' $< | sed 1d > $@
+
+# A Python may come with pip, with ensurepip (which venv needs), or with neither.
+.tools/bin/uv:
+	$(PYTHON) -m pip install --quiet --upgrade --target .tools uv \
+	|| { $(PYTHON) -m venv .tools && .tools/bin/python -m pip install --quiet uv; } \
+	|| { echo "Cannot install uv with $(PYTHON). Install uv, pip or venv (on Debian: apt install python3-venv), then run make again." >&2; exit 1; }
