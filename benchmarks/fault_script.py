@@ -1,0 +1,106 @@
+"""The faults, each done to a busy server from outside."""
+
+import asyncio
+import contextlib
+import signal
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from benchmarks.fault_clients import ANSWERED, Tally, counting, request
+from benchmarks.fault_stage import MODELS, Disk, Stage
+from tests.support.fake_registry import FakeRegistry, FakeStorage
+
+_DRAINED_STREAMS = 4
+
+
+async def signal_a_busy_worker(stage: Stage, number: signal.Signals) -> psutil.Process:
+    while True:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if worker := await _busy_worker(stage):
+                worker.send_signal(number)
+                return worker
+
+
+async def _busy_worker(stage: Stage) -> psutil.Process | None:
+    """Of the workers that hold a model, the one that is computing most."""
+    pids = {row.get("pid") for row in await stage.loaded()}
+    # Ollama's rows have no pid, but all its children are runners.
+    workers = [child for child in stage.server.children() if pids & {child.pid, None}]
+    for worker in workers:
+        worker.cpu_percent()
+    await asyncio.sleep(0.1)
+    busy = {worker: use for worker in workers if (use := worker.cpu_percent()) > 10}
+    return max(busy, key=busy.__getitem__, default=None)
+
+
+async def delete_a_model_in_use(stage: Stage, tokens: int, absent_seconds: float) -> bool:
+    """Delete a model in mid-reply, and later create it again. True if that reply finished."""
+    model, begun = MODELS[0], asyncio.Event()
+    reply = asyncio.create_task(request(stage.http, counting(model, 1, tokens), Tally(), begun.set))
+    reply.add_done_callback(lambda _: begun.set())
+    await begun.wait()
+    refusal = await stage.error_of("DELETE", "/api/delete", json={"model": model})
+    assert not refusal, refusal
+    was_running = not reply.done()
+    await asyncio.sleep(absent_seconds)
+    refusal = await stage.create(model, stage.weights[model])
+    assert not refusal, refusal
+    return await reply == ANSWERED and was_running
+
+
+class _FillingStorage(FakeStorage):
+    """Fills the disk once a download has begun, when any check for free space has passed."""
+
+    def __init__(self, disk: Disk) -> None:
+        super().__init__()
+        self._disk, self._has_filled = disk, False
+
+    def answer(self, request: Any) -> Any:
+        if not self._has_filled and any((self._disk.store / "blobs").glob("*-partial")):
+            self._has_filled = True
+            self._disk.fill()
+        return super().answer(request)
+
+
+async def pull_onto_a_full_disk(stage: Stage, weights: Path) -> tuple[str, str]:
+    """Gives the error of a pull whose disk fills under it, and that of its retry."""
+    with FakeRegistry() as registry, _FillingStorage(stage.disk) as storage:
+        # Ollama wants its blobs from another host name, by a redirect.
+        storage.url, registry.storage = storage.url.replace("127.0.0.1", "localhost"), storage
+        data = await asyncio.to_thread(weights.read_bytes)
+        name = registry.publish("test/pulled:latest", model=data)
+        body = {"model": name, "insecure": True}
+        error = await stage.error_of("POST", "/api/pull", json=body)
+        stage.disk.free()
+        return error, await stage.error_of("POST", "/api/pull", json=body)
+
+
+async def create_on_a_full_disk(stage: Stage, weights: Path) -> tuple[str, str, str]:
+    """Gives the errors of a create from a file, of one from a model, and of their retries."""
+    derived = {"model": "derived", "from": MODELS[1], "system": "Be brief."}
+
+    async def both() -> tuple[str, str]:
+        from_file = await stage.create("created", weights)
+        return from_file, await stage.error_of("POST", "/api/create", json=derived)
+
+    await asyncio.to_thread(stage.disk.fill)
+    errors = await both()
+    stage.disk.free()
+    return *errors, "".join(await both())
+
+
+async def terminate_in_mid_reply(stage: Stage, tokens: int) -> list[str]:
+    """Send SIGTERM once several streams have begun. Gives the outcomes of those then running."""
+    begun = [asyncio.Event() for _ in range(_DRAINED_STREAMS)]
+    replies = []
+    for start, event in enumerate(begun):
+        body = counting(MODELS[0], start, tokens)
+        replies.append(asyncio.create_task(request(stage.http, body, Tally(), event.set)))
+        replies[-1].add_done_callback(lambda _, event=event: event.set())
+    for event in begun:
+        await event.wait()
+    running = [reply for reply in replies if not reply.done()]
+    stage.server.terminate()
+    return await asyncio.gather(*running)
