@@ -1,5 +1,6 @@
 """The planner on plain values, including Ollama's reports replayed at full size."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -7,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pannier.core.options import Options
-from pannier.core.sizes import GIB, KIB, MIB
+from pannier.core.sizes import GIB, KIB, MIB, parse_size
 from pannier.memory import advice, reports
 from pannier.memory.gpus import DEVICE_RESERVE
 from pannier.memory.host import host_reserve
@@ -184,3 +185,22 @@ def test_saved_prompts_are_generous_when_memory_is_free_and_vanish_when_it_is_no
 def test_a_projector_goes_to_the_host_when_no_device_has_room():
     assert place_projector(machine(60, 4), GIB, MIB, ["GPU0"])[0] == "GPU0"
     assert place_projector(machine(60, 1), GIB, MIB, ["GPU0"]) == ("host", {"host": GIB + MIB})
+
+
+def test_a_refusal_by_one_byte_shows_two_different_figures():
+    host = plan(SMALL, machine(60)).charge["host"] - 1
+    message = reports.refusal(decision(SMALL, replace(machine(60), host=host)).worst, ())
+    needed, available = re.findall(r"\((.*?)\)", message)
+    assert needed != available
+
+
+def test_a_gpu_refusal_never_needs_less_than_is_available():
+    for size in range(700, 780, 2):
+        room = machine(60, size / 100, size / 100)
+        refused = decision(VISION, room, placement="gpu")
+        if not refused.fits:
+            message = reports.refusal(refused.worst, ())
+            needed, available = re.findall(r"\((.*?)\)", message.replace(",", ""))
+            assert parse_size(needed.removesuffix(" bytes")) > parse_size(
+                available.removesuffix(" bytes")
+            )

@@ -59,18 +59,18 @@ def suggestions(replan: Replan, wish: Wish, fit: Fit, trained: int) -> tuple[Sug
 
 def _changes(replan: Replan, wish: Wish, fit: Fit, trained: int) -> Iterator[dict[str, Any]]:
     options, shape = wish.options, fit.shape
-    if (options.replicas or 1) > 1:
-        yield {"replicas": 1}
-    if (options.num_parallel or 1) > 1:
-        yield {"num_parallel": 1}
+    fewer: dict[str, Any] = {
+        name: 1 for name in ("replicas", "num_parallel") if (getattr(options, name) or 1) > 1
+    }
     if options.use_mmap:
-        yield {"use_mmap": False}
+        fewer["use_mmap"] = False
+    yield from ({name: value} for name, value in fewer.items())
     leaner: dict[str, Any] = {}
     if shape.kv_cache_type == "f16" and any(use.kv for use in fit.uses.values()):
         yield (leaner := {"kv_cache_type": "q8_0"})
     if shape.batch > _SMALL_BATCH and not shape.embedding:
         leaner = leaner | {"num_batch": _SMALL_BATCH}
-    for others in ({}, leaner):
+    for others in ({}, fewer, leaner, fewer | leaner):
         most = min(trained, fit.context_length)
         if length := largest_context(replan, _changed(wish, others), fit, most):
             yield others | ({"num_ctx": length} if length < fit.context_length else {})

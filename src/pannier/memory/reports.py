@@ -1,11 +1,18 @@
 """A decision in words and in the plan's wire form."""
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from pannier.core.plan import HOST, DevicePlan, Suggestion
 from pannier.core.sizes import format_size
 from pannier.memory.placement import Placed
 from pannier.memory.room import Fit, Room
+
+_SYSTEM, _GPU = "system memory", "GPU memory"
+_LAST_RESORTS = {
+    _SYSTEM: "use a smaller quantization, free some memory, or set placement to force",
+    _GPU: "use a smaller quantization",
+}
 
 
 def device_name(site: str, name: str) -> str:
@@ -56,21 +63,47 @@ def summary(placed: Placed) -> str:
     return "; ".join([", ".join(places + sizes), *(notice.message for notice in fit.notices)])
 
 
-def refusal(placed: Placed, suggestions: Sequence[Suggestion]) -> str:
-    devices = device_plans(placed, 0)
-    host, gpus = devices[0], devices[1:]
-    remedy = "use a smaller quantization, free some memory, or set placement to force"
-    if any(device.total > device.available for device in gpus) and host.total <= host.available:
-        kind, needed = "GPU memory", sum(device.total for device in gpus)
-        available = sum(max(0, space.available) for space in placed.room.devices)
-        remedy = "use a smaller quantization"
-    elif host.total <= host.available:
-        kind, needed, available = "GPU memory", host.weights + host.kv + host.compute, 0
-    else:
-        shared = {space.name for space in placed.room.devices if space.shares_host_memory}
-        needed = sum(use.total for name, use in placed.fit.uses.items() if name in {HOST, *shared})
-        kind, available = "system memory", max(0, placed.room.host - placed.fit.least_cache)
+def refusal(placed: Placed, suggestions: Sequence[Suggestion], whose: str = "") -> str:
+    kind, needed, available, where = _shortage(placed)
+    sizes = format_size(needed), format_size(available)
+    if sizes[0] == sizes[1]:
+        sizes = f"{needed:,} bytes", f"{available:,} bytes"
+    shortage = f"model requires more {kind} ({sizes[0]}) than is available ({sizes[1]})"
+    remedy = suggestions[0].text if suggestions else _LAST_RESORTS[kind]
+    return f"{' '.join(filter(None, (shortage, where, whose)))}: {remedy}"
+
+
+def dead_end(placed: Placed) -> str:
+    """For a plan that does not fit and has no suggestion."""
+    weights = format_size(sum(use.weights for use in placed.fit.uses.values()))
     return (
-        f"model requires more {kind} ({format_size(needed)}) than is available "
-        f"({format_size(available)}): {suggestions[0].text if suggestions else remedy}"
+        f"no smaller context or cache fits with room to spare, as the weights alone take "
+        f"{weights}: {_LAST_RESORTS[_shortage(placed).kind]}"
     )
+
+
+class _Shortage(NamedTuple):
+    kind: str
+    needed: int
+    available: int
+    where: str = ""
+
+
+def _shortage(placed: Placed) -> _Shortage:
+    fit, room = placed.fit, placed.room
+    left = room.less([fit.charge])
+    if left.host < 0:
+        needed = room.host_share(fit.charge) - fit.least_cache
+        return _Shortage(_SYSTEM, needed, max(0, room.host - fit.least_cache))
+    free = {space.name: max(0, space.available) for space in room.devices}
+    overfull = [name for name, _ in fit.split.layers if fit.uses[name].total > free[name]]
+    if not overfull:
+        host = fit.uses[HOST]
+        why = "as num_gpu keeps layers on the CPU" if free else "as there is no GPU"
+        return _Shortage(_GPU, host.total - host.overhead, 0, why)
+    needed = fit.total - fit.uses[HOST].total
+    if needed > sum(free.values()):
+        return _Shortage(_GPU, needed, sum(free.values()))
+    # Layers are whole, so one device can be short while all together are not.
+    name = overfull[0]
+    return _Shortage(_GPU, fit.uses[name].total, free[name], f"on {device_name(placed.site, name)}")
