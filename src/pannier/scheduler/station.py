@@ -14,6 +14,7 @@ from pannier.memory.gpus import device_capacity, device_warnings
 from pannier.memory.room import Room, Space
 from pannier.scheduler.dry_runs import DryRuns
 from pannier.scheduler.machines import Machine, binding
+from pannier.scheduler.nodes import silent_nodes
 from pannier.scheduler.spare import Spare
 
 # A fresh worker's size varies by some pages from one start to the next; plans should not.
@@ -86,12 +87,14 @@ class Station:
     async def _probe(self) -> m.Probed:
         # A node's devices are planned once, by the server's own machine.
         rpc = () if self.name else self._settings.rpc
-        probed = await self.spare.ask(m.Probe(rpc), m.Probed)
+        silent = await silent_nodes(rpc)
+        probed = await self.spare.ask(m.Probe(tuple(n for n in rpc if n not in silent)), m.Probed)
         self.devices = probed.devices
         names = {device.name for device in probed.devices}
         self.room = replace(self.room, lost_nodes=tuple(node for node in rpc if node not in names))
         own = [] if self.name else device_warnings(probed.devices, self._settings)
-        self.warnings = [*probed.warnings, *own]
+        stuck = [f"node {node} does not answer in time; restart `pannier node`" for node in silent]
+        self.warnings = [*probed.warnings, *stuck, *own]
         return probed
 
     def _spaces(self, allocated: Mapping[str, int]) -> tuple[Space, ...]:
