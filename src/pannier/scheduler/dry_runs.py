@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import hashlib
+import itertools
 import os
 from collections import OrderedDict
 from dataclasses import dataclass
@@ -21,12 +22,16 @@ Survey = m.Inspect | m.Measure | m.MeasureProjector
 R = TypeVar("R", m.Inspected, m.Measured, m.ProjectorSize)
 
 _REMEMBERED = 1024
+# The folder is cut back to this many answers at the first store, and then every so often.
+STORED = 4096
+_PRUNE_EVERY = 256
 
 
 class DryRuns:
     def __init__(self, spare: Spare, folder: Path, engine: str) -> None:
         self._spare, self._folder, self._engine = spare, folder, engine
         self._recent: OrderedDict[str, bytes] = OrderedDict()
+        self._stores = itertools.count()
 
     async def ask(self, question: Survey, expected: type[R]) -> R:
         key = self._key(question)
@@ -63,6 +68,10 @@ class DryRuns:
             draft = self._folder / f"{key}.{os.getpid()}"
             draft.write_bytes(data)
             draft.replace(self._folder / key)
+            if next(self._stores) % _PRUNE_EVERY == 0:
+                by_age = sorted(self._folder.iterdir(), key=lambda path: path.stat().st_mtime)
+                for path in by_age[:-STORED]:
+                    path.unlink()
 
 
 @dataclass(frozen=True)
