@@ -155,8 +155,6 @@ class Planner:
         elif self.room.lost_nodes and not (self.wish.is_for_cpu or fit.is_all_on_devices):
             text = f"layers run on the CPU, as {', '.join(self.room.lost_nodes)} did not answer"
             notices.append(Notice("cpu_offload", f"{text}; start `pannier node` there, and reload"))
-        elif options.num_gpu and not self._spaces:
-            notices.append(Notice("option_ignored", "num_gpu has no effect: no GPU is in use"))
         if options.placement == "force" and not fit.fits:
             text = (
                 f"the model needs {format_size(fit.charge[HOST])} of host memory and "

@@ -71,6 +71,17 @@ class Wish:
     def is_for_cpu(self) -> bool:
         return self.options.placement == "cpu" or self.options.num_gpu == 0
 
+    def ignored_in(self, room: Room) -> tuple[Notice, ...]:
+        """Options that name GPUs which this room lacks."""
+        options, count = self.options, len(room.devices)
+        texts = []
+        if options.num_gpu and (self.is_for_cpu or not count):
+            texts.append("num_gpu has no effect: no GPU is in use")
+        # Clients send main_gpu 0 as a default, whatever the machine.
+        if options.main_gpu and options.main_gpu >= count:
+            texts.append(f"main_gpu has no effect: it counts from 0, and there are {count} GPUs")
+        return tuple(Notice("option_ignored", text) for text in texts)
+
 
 class Costs(Protocol):
     """A model's costs. `measure` is a function of its arguments alone."""

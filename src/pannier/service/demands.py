@@ -48,7 +48,19 @@ def load_notices(demand: Demand, resident: Resident) -> tuple[Notice, ...]:
     if asked and asked > given and not demand.wish.embedding:
         text = f"num_ctx is {given} instead of {asked}, as the model was trained on no more"
         notices += (Notice("context_reduced", text),)
-    return notices
+    if _inherits_cpu(demand, resident):
+        text = "layers run on the CPU, as an earlier request asked; unload the model to use the GPU"
+        notices += (Notice("cpu_offload", text),)
+    return notices + demand.wish.ignored_in(resident.placed.room)
+
+
+def _inherits_cpu(demand: Demand, resident: Resident) -> bool:
+    """Whether another request's choice keeps layers off a GPU, which the plan calls no spill."""
+    asked, own = demand.wish, resident.demand.wish
+    is_chosen = own.is_for_cpu or own.options.num_gpu is not None
+    is_shared = asked.is_for_cpu or asked.options.num_gpu is not None
+    is_slower = bool(resident.placed.room.devices) and not resident.fit.is_all_on_devices
+    return is_chosen and is_slower and not is_shared
 
 
 def require(model: Model, asked_as: str, capability: str, action: str = "") -> None:
