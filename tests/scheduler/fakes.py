@@ -39,6 +39,7 @@ class FakeWorker:
         self.load = None
         self.saved_bytes = self.leaked = self.threads = 0
         self.is_frozen = False
+        self.last_lines = ()
         self._inbox = asyncio.Queue()
 
     def send(self, data):
@@ -59,7 +60,7 @@ class FakeWorker:
     async def wait(self):
         await asyncio.sleep(0.001)
         self.machine.exited(self)
-        return Exit("was killed by SIGKILL")
+        return Exit("was killed by SIGKILL", self.last_lines)
 
     async def resident(self):
         mapped = MODELS[self.load.files.weights[0].digest].facts.weights * self.load.mmap
@@ -100,6 +101,9 @@ class FakeWorker:
         if any(
             size > self.machine.really_free(name) for name, size in sizes.items() if name != "host"
         ):
+            if self.machine.aborts_with:
+                self.last_lines = (self.machine.aborts_with,)
+                return self.kill()
             return m.Failure(507, "failed to allocate")
         self.allocated.update(sizes)
         self.machine.note_peak()
@@ -116,6 +120,8 @@ class FakeMachine:
         self.peak = 0
         # Faults: memory that a device reports free but will not give, and frees that come late.
         self.unusable, self.release_seconds = 0, 0
+        # Last words of a worker that dies of a failed allocation, instead of reporting it.
+        self.aborts_with = ""
         self._lingering = Counter()
         self._pids = itertools.count(1)
 

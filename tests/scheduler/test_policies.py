@@ -8,8 +8,7 @@ import pytest
 from pannier.core import messages as m
 from pannier.core.errors import AllocationError, BusyError, RefusalError
 from pannier.core.sizes import GIB
-from pannier.scheduler import link, station
-from pannier.scheduler import scheduler as scheduler_module
+from pannier.scheduler import link, patrol, station
 from pannier.scheduler.routing import Candidate, RecentPrompts, choose, prefix_keys
 from tests.scheduler.fakes import Client, FakeMachine, demand, scheduling, use
 from tests.support.processes import wait_until
@@ -172,8 +171,8 @@ async def test_a_device_that_never_frees_gives_a_reported_spill(tmp_path, monkey
 async def test_a_worker_that_outgrows_its_plan_is_replaced_with_no_failed_request(
     tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(scheduler_module, "PATROL_SECONDS", 0.01)
-    monkeypatch.setattr(scheduler_module, "RECYCLE_AGE_SECONDS", 0)
+    monkeypatch.setattr(patrol, "PATROL_SECONDS", 0.01)
+    monkeypatch.setattr(patrol, "RECYCLE_AGE_SECONDS", 0)
     machine = FakeMachine(60)
     async with scheduling(machine, tmp_path) as scheduler:
         await use(scheduler, demand("a", num_ctx=8192))

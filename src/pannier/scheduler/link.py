@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import re
 from collections.abc import Iterator
 from typing import TypeVar
 
@@ -16,10 +17,18 @@ PING_SECONDS = 1.0
 # Counted in pings rather than by the clock, so that a suspended laptop does not look like a hang.
 FROZEN_PINGS = 20
 _EXIT_SECONDS = 2
+# The last words of C++, Python, ggml and the GPU drivers when an allocation fails.
+_NO_MEMORY = re.compile(
+    r"bad_alloc|MemoryError|failed to allocate|out ?of ?(device)? ?memory", re.I
+)
 
 
 class WorkerDiedError(PannierError):
     pass
+
+
+class WorkerStarvedError(WorkerDiedError):
+    """It died of an allocation that failed."""
 
 
 class Call:
@@ -105,7 +114,8 @@ class Link:
         cause, last_lines = await self.process.wait()
         late.cancel()
         said = f" Its last output: {' | '.join(last_lines)}" if last_lines else ""
-        error = WorkerDiedError(f"{self.title} {self._killed_because or cause}; {self.hint}.{said}")
+        kind = WorkerStarvedError if _NO_MEMORY.search(said) else WorkerDiedError
+        error = kind(f"{self.title} {self._killed_because or cause}; {self.hint}.{said}")
         for call in self._calls.values():
             call.answers.put_nowait(error)
         return error

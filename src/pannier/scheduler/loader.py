@@ -6,14 +6,15 @@ import time
 from collections.abc import Callable, Sequence
 
 from pannier.core import messages as m
-from pannier.core.errors import AllocationError, BusyError, PannierError
+from pannier.core.errors import AllocationError, BusyError, PannierError, RefusalError
 from pannier.core.plan import HOST
 from pannier.core.settings import Settings
 from pannier.memory import reports
 from pannier.memory.placement import Placed, share_saved_bytes
-from pannier.scheduler.advisor import Advice, Advisor, Caps
+from pannier.scheduler.advisor import Advisor, Caps
+from pannier.scheduler.explanations import Advice
 from pannier.scheduler.journal import Journal
-from pannier.scheduler.link import WorkerDiedError
+from pannier.scheduler.link import WorkerDiedError, WorkerStarvedError
 from pannier.scheduler.resident import Demand, Resident
 from pannier.scheduler.station import Station
 from pannier.scheduler.stations import Stations
@@ -26,7 +27,7 @@ IsWanted = Callable[[], bool]
 
 
 class _OverPlannedError(Exception):
-    def __init__(self, placed: Placed, error: AllocationError) -> None:
+    def __init__(self, placed: Placed, error: PannierError) -> None:
         self.placed, self.error = placed, error
 
 
@@ -54,6 +55,10 @@ class Loader:
             except _OverPlannedError as again:
                 self._journal.record("refusal", demand.name, str(again.error))
                 raise again.error from None
+            except RefusalError as refusal:
+                # Its figures are the retry's, which make no sense without the failure.
+                text = f"{refusal}. Less is available than was reported, since: {failure.error}"
+                raise RefusalError(text, refusal.plan) from None
 
     async def evict(self, victims: Sequence[Resident], demand: Demand, is_wanted: IsWanted) -> bool:
         """Let the victims finish what they have, then end them. False if called off."""
@@ -151,7 +156,7 @@ class Loader:
         except PannierError as error:
             link.kill("failed to load")
             await self._table.until_gone([resident])
-            if isinstance(error, AllocationError):
+            if isinstance(error, AllocationError | WorkerStarvedError):
                 raise _OverPlannedError(placed, error) from None
             if not isinstance(error, WorkerDiedError):
                 self._journal.record("refusal", demand.name, str(error))

@@ -113,17 +113,29 @@ class LocalMachine:
 
     def __init__(self, settings: Settings, root: Path = Path("/")) -> None:
         self._settings, self._root = settings, root
-        self._processes: list[LocalProcess] = []
+        self._workers: list[LocalProcess] = []
+        self._helpers: list[LocalProcess] = []
 
     async def machines(self) -> Sequence[Machine]:
         return [self]
 
     async def close(self) -> None:
-        for process in self._processes:
+        for process in self._workers + self._helpers:
             process.kill()
             await process.wait()
 
     async def spawn(self) -> LocalProcess:
+        process = await self._spawn()
+        self._workers = [*_living(self._workers), process]
+        return process
+
+    async def spawn_helper(self) -> LocalProcess:
+        """A process that no plan covers, so what it holds counts as the server's."""
+        process = await self._spawn()
+        self._helpers = [*_living(self._helpers), process]
+        return process
+
+    async def _spawn(self) -> LocalProcess:
         settings = self._settings
         environment = _ENVIRONMENT | dict(os.environ) | {"PANNIER_CACHE": str(settings.cache)}
         environment["PANNIER_WORKER_DEBUG"] = "1" if settings.debug else ""
@@ -135,19 +147,18 @@ class LocalMachine:
             with theirs:
                 child = await _start(environment, theirs.fileno())
             reader, writer = await asyncio.open_connection(sock=ours)
-        process = LocalProcess(child, reader, writer)
-        self._processes = [*self._living(), process]
-        return process
+        return LocalProcess(child, reader, writer)
 
     async def stage(self, files: ModelFiles, *, whole: bool = False) -> ModelFiles:
         return files
 
     async def memory_limits(self) -> list[Limit]:
+        helpers = sum(usage.resident(process.pid).anonymous for process in _living(self._helpers))
         return host_limits(
             held_by_workers=sum(
-                usage.resident(process.pid).anonymous for process in self._living()
+                usage.resident(process.pid).anonymous for process in _living(self._workers)
             ),
-            held_by_server=usage.resident(os.getpid()).total,
+            held_by_server=usage.resident(os.getpid()).total + helpers,
             cap=self._settings.memory_limit,
             root=self._root,
         )
@@ -155,8 +166,9 @@ class LocalMachine:
     async def thread_limits(self) -> list[Limit]:
         return thread_limits(self._root)
 
-    def _living(self) -> list[LocalProcess]:
-        return [process for process in self._processes if process.is_running]
+
+def _living(processes: Sequence[LocalProcess]) -> list[LocalProcess]:
+    return [process for process in processes if process.is_running]
 
 
 async def _start(environment: dict[str, str], channel: int) -> asyncio.subprocess.Process:

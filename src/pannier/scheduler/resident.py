@@ -30,7 +30,6 @@ class Demand:
     needs_projector: bool = False
     # A preload asks for exactly its size; a request is content with more.
     is_preload: bool = False
-    is_plan: bool = False
 
     def is_same_model(self, other: "Demand") -> bool:
         return (self.files, self.wish.embedding) == (other.files, other.wish.embedding)
@@ -102,6 +101,11 @@ class Resident:
         needed = within_training(self.facts, asked.num_ctx or SMALLEST_UNSET_CONTEXT)
         is_exact = demand.is_preload and asked.num_ctx is not None
         layers = asked.num_gpu and min(asked.num_gpu, len(self.facts.layers))
+        # With no GPU, a reload could change nothing.
+        has_gpu = bool(self.placed.room.devices or self.placed.room.lost_nodes)
+        is_on_asked_gpus = asked.main_gpu in (None, own.main_gpu or 0) and (
+            asked.num_gpu in (None, own.num_gpu) or layers == fit.split.device_layers
+        )
         return (
             (fit.context_length == needed if is_exact else fit.context_length >= needed)
             and asked.num_batch in (None, own.num_batch, fit.shape.batch)
@@ -109,8 +113,7 @@ class Resident:
             and asked.num_parallel in (None, own.num_parallel)
             and asked.replicas in (None, own.replicas or 1)
             and asked.use_mmap in (None, bool(fit.mapped))
-            and asked.main_gpu in (None, own.main_gpu or 0)
-            and (asked.num_gpu in (None, own.num_gpu) or layers == fit.split.device_layers)
+            and (is_on_asked_gpus or not has_gpu)
             and (asked.placement != "gpu" or fit.is_all_on_devices)
             and (asked.placement != "cpu" or not fit.split.layers)
         )

@@ -10,25 +10,22 @@ from dataclasses import dataclass, replace
 
 from pannier.core.errors import BusyError, PannierError
 from pannier.core.files import ModelFiles
-from pannier.core.plan import HOST
 from pannier.core.settings import Settings
-from pannier.core.sizes import MIB, format_size
 from pannier.scheduler import routing
 from pannier.scheduler.advisor import Advisor
 from pannier.scheduler.journal import Journal
 from pannier.scheduler.loader import Loader
 from pannier.scheduler.machines import Fleet
+from pannier.scheduler.patrol import patrol
 from pannier.scheduler.projectors import load_projector
 from pannier.scheduler.resident import Demand, Resident
 from pannier.scheduler.stations import Stations
 from pannier.scheduler.table import Table
 
-PATROL_SECONDS = 2.0
-# A worker is replaced when it is this far beyond its plan, but no sooner than this after its load.
-RECYCLE_SLACK = 16 * MIB
-RECYCLE_AGE_SECONDS = 10.0
 # How often to try to bring back a lost replica, while the others serve.
 REPAIR_SECONDS = 30.0
+# A worker can die between its load and its first lease. That earns one more try.
+_MOST_TURNS = 2
 
 logger = logging.getLogger("pannier.scheduler")
 
@@ -39,10 +36,11 @@ class _Waiter:
     prompt: str
     # None for a load that the scheduler wants for itself.
     granted: "asyncio.Future[Resident] | None"
-    attempts: int = 0
+    turns: int = 0
+    is_unload_asked: bool = False
 
     def is_waiting(self) -> bool:
-        return not (self.granted and self.granted.done())
+        return not (self.granted.done() if self.granted else self.is_unload_asked)
 
 
 class Scheduler:
@@ -58,7 +56,10 @@ class Scheduler:
         self._tasks: list[asyncio.Task[None]] = []
 
     def start(self) -> None:
-        self._tasks = [asyncio.create_task(self._serve()), asyncio.create_task(self._patrol())]
+        self._tasks = [
+            asyncio.create_task(self._serve()),
+            asyncio.create_task(self._warm_and_patrol()),
+        ]
 
     async def close(self) -> None:
         for task in self._tasks:
@@ -69,6 +70,7 @@ class Scheduler:
         for resident in list(self.table.residents):
             await resident.link.stop("was stopped with the server")
         await self.stations.close()
+        await self.advisor.close()
 
     @property
     def queued(self) -> int:
@@ -87,10 +89,20 @@ class Scheduler:
 
     async def unload(self, files: ModelFiles) -> None:
         """Unload as soon as running requests are done; wait for it only if there are none."""
+        waiters = [waiter for waiter in self._queue if waiter.demand.files == files]
+        for waiter in waiters:
+            waiter.is_unload_asked = True
+        self.table.notify()
+        # A load under way is not thrown away: the requests that wait for it run first.
+        retired = self._retire(files, spare_unused=any(waiter.granted for waiter in waiters))
+        await self.table.until_gone(r for r in retired if r.is_ready and not r.leases)
+
+    def _retire(self, files: ModelFiles, *, spare_unused: bool = False) -> list[Resident]:
         residents = [r for r in self.table.residents if r.demand.files == files]
+        residents = [r for r in residents if r.served or r.leases or not spare_unused]
         for resident in residents:
             self.table.retire(resident, "asked to unload")
-        await self.table.until_gone(r for r in residents if r.is_ready and not r.leases)
+        return residents
 
     async def _acquire(self, demand: Demand, prompt: str) -> Resident:
         ready = self._ready_for(demand)
@@ -150,32 +162,41 @@ class Scheduler:
 
     async def _serve(self) -> None:
         while True:
-            await self.table.until(lambda: bool(self._queue))
-            waiter = self._queue[0]
-            try:
-                await self._prepare(waiter)
-            except PannierError as error:
-                self._fail(waiter, error)
-            except Exception as error:
-                logger.exception("loading %s failed", waiter.demand.name)
-                self._fail(waiter, PannierError(f"loading failed ({error!r}); see `pannier logs`"))
-            self._hand_out()
+            await self.table.until(lambda: bool(self._queue or self.table.vacated))
+            if self._queue:
+                await self._take_turn(self._queue[0])
+            else:
+                # The memory of a worker that left goes back to its neighbours' caches.
+                await self._loader.share_caches(self.table.vacated.pop())
+
+    async def _take_turn(self, waiter: _Waiter) -> None:
+        try:
+            await self._prepare(waiter)
+        except PannierError as error:
+            self._fail(waiter, error)
+        except Exception as error:
+            logger.exception("loading %s failed", waiter.demand.name)
+            self._fail(waiter, PannierError(f"loading failed ({error!r}); see `pannier logs`"))
+        deferred = [w for w in (waiter, *self._queue) if w.is_unload_asked]
+        self._hand_out()
+        for files in {w.demand.files for w in deferred if w not in self._queue}:
+            self._retire(files)
 
     async def _prepare(self, waiter: _Waiter) -> None:
         demand = waiter.demand
         if not waiter.granted:
+            if self._lacks_replicas(demand):
+                await self._loader.load(demand, waiter.is_waiting)
             self._leave(waiter)
-        if len(self.table.open_for(demand)) < (
-            1 if waiter.granted else demand.wish.options.replicas or 1
-        ):
+            return
+        if waiter.turns == _MOST_TURNS:
+            raise BusyError(f"{demand.name} was unloaded before it could answer; try again")
+        waiter.turns += 1
+        if not self.table.open_for(demand):
             await self._loader.load(demand, waiter.is_waiting)
-        for resident in self.table.open_for(demand) if demand.needs_projector else ():
-            if not resident.has_projector:
+        for resident in self.table.open_for(demand):
+            if demand.needs_projector and resident.is_open and not resident.has_projector:
                 await self._add_projector(resident, waiter)
-        if waiter.is_waiting() and waiter.granted and not self._ready_for(demand):
-            waiter.attempts += 1
-            if waiter.attempts > 1:
-                raise BusyError(f"{demand.name} was unloaded before it could answer; try again")
 
     async def _add_projector(self, resident: Resident, waiter: _Waiter) -> None:
         # The lease keeps it from expiring meanwhile.
@@ -197,10 +218,11 @@ class Scheduler:
             if not resident.served and not resident.leases:
                 self.table.set_expiry(resident)
 
+    def _lacks_replicas(self, demand: Demand) -> bool:
+        return len(self.table.open_for(demand)) < (demand.wish.options.replicas or 1)
+
     def _repair_replicas(self, resident: Resident) -> None:
-        demand = resident.demand
-        is_short = len(self.table.open_for(demand)) < (demand.wish.options.replicas or 1)
-        if is_short and time.monotonic() > self._next_repair:
+        if self._lacks_replicas(resident.demand) and time.monotonic() > self._next_repair:
             self._next_repair = time.monotonic() + REPAIR_SECONDS
             self._reload(resident)
 
@@ -208,29 +230,7 @@ class Scheduler:
         demand = replace(resident.demand, keep_alive=resident.keep_alive, needs_projector=False)
         self._enqueue(_Waiter(demand, "", None))
 
-    async def _patrol(self) -> None:
-        """Warm the spare, then replace any worker that outgrows its plan."""
+    async def _warm_and_patrol(self) -> None:
         with contextlib.suppress(PannierError):
             await self.stations.current()
-        while True:
-            await asyncio.sleep(PATROL_SECONDS)
-            for resident in [r for r in self.table.residents if r.is_open]:
-                with contextlib.suppress(PannierError):
-                    await self._check_size(resident)
-
-    async def _check_size(self, resident: Resident) -> None:
-        counters = await resident.link.process.resident()
-        held = counters.anonymous + counters.swapped + resident.fit.mapped
-        allowed = resident.charge[HOST] - resident.excess + resident.saved_bytes
-        resident.excess = max(0, held - allowed)
-        is_young = time.monotonic() - resident.started < RECYCLE_AGE_SECONDS
-        if (
-            resident.excess > RECYCLE_SLACK
-            and resident.served
-            and resident.is_open
-            and not is_young
-        ):
-            text = f"holds {format_size(held)}, over its plan of {format_size(allowed)}; replacing"
-            self.journal.record("recycle", resident.demand.name, text)
-            self.table.retire(resident, "outgrew its plan")
-            self._reload(resident)
+        await patrol(self.table, self.journal, self._reload)

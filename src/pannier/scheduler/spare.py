@@ -37,7 +37,8 @@ class Spare:
         async with self._lock:
             self._stop_resting()
             link, self._link = await self._living(), None
-            await self._living()
+            with contextlib.suppress(PannierError):
+                await self._living()
             return link
 
     async def close(self) -> None:
@@ -55,7 +56,12 @@ class Spare:
         if self._is_closed:
             raise BusyError("the server is shutting down; try again later")
         if not (self._link and self._link.is_alive):
-            self._link = Link(await self._machine.spawn(), self._stall_seconds)
+            try:
+                self._link = Link(await self._machine.spawn(), self._stall_seconds)
+            except OSError as error:
+                raise BusyError(
+                    f"cannot start a worker ({error}); check the limits on processes and open files"
+                ) from None
             self._link.title = "the process that examines models"
             self._link.hint = "if this repeats, the model's file or a node is at fault"
         return self._link

@@ -20,6 +20,8 @@ class Table:
         self._journal = journal
         # A worker is here, and charged for, from before it allocates until after it has exited.
         self.residents: list[Resident] = []
+        # Where a worker has left since caches were last shared out.
+        self.vacated: set[Station] = set()
         self._changed = asyncio.Event()
 
     def at(self, station: Station) -> list[Resident]:
@@ -98,6 +100,7 @@ class Table:
 
     def _remove(self, resident: Resident) -> None:
         self.residents.remove(resident)
+        self.vacated.add(resident.station)
         if resident.on_devices:
             resident.station.expect_release()
         if resident.expiry:

@@ -175,7 +175,7 @@ class Service:
 
     async def _quantize(self, source: Path, destination: Path, file_type: str) -> None:
         threads = binding(await self._local.thread_limits()).value
-        link = Link(await self._local.spawn(), stall_seconds=math.inf)
+        link = Link(await self._local.spawn_helper(), stall_seconds=math.inf)
         link.title, link.hint = "the quantizer", "check that there is memory for one tensor"
         try:
             await link.ask(m.Quantize(str(source), str(destination), file_type, threads), m.Ack)
@@ -186,5 +186,5 @@ class Service:
         model = await asyncio.to_thread(unstored_model, name, files)
         demand, _ = demand_for(ModelRequest(model=name), model, self.settings)
         advisor = self._scheduler.advisor
-        found = await advisor.advise(replace(demand, is_plan=True), {})
+        found = await advisor.advise(demand, {}, from_scratch=True)
         return None if found.decision.fits else str(await advisor.refusal(found))
