@@ -6,6 +6,8 @@ import json
 import os
 import signal
 import socket
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -97,3 +99,10 @@ def test_a_port_held_by_something_else(answer, holder):
         threading.Thread(target=other.handle_request, daemon=True).start()
         with pytest.raises(PannierError, match=f"in use by {holder}; .*OLLAMA_HOST"):
             listener.listen(Address(port=other.server_port))
+
+
+def test_the_server_starts_without_libraries_that_only_some_requests_need():
+    code = "import sys, pannier.api.server; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    heavy = {"httpx", "rich", "numpy", "PIL", "cryptography", "jinja2", "gotpl", "llguidance"}
+    assert not heavy.intersection(loaded)

@@ -3,8 +3,6 @@
 import errno
 import socket
 
-import httpx
-
 from pannier.core.address import Address
 from pannier.core.errors import PannierError
 
@@ -39,6 +37,9 @@ def _explain(address: Address, error: Exception) -> str:
 
 
 def _version_at(address: Address) -> object:
+    # With the rich and pygments that it pulls in, httpx would cost every running server 10 MB.
+    import httpx
+
     url = Address(address.host, address.port).url
     try:
         return httpx.get(f"{url}/api/version", timeout=2, trust_env=False).json()
