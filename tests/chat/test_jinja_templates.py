@@ -149,6 +149,15 @@ def test_an_equivalent_keeps_the_date_current():
     assert "{{ currentDate }}" in equivalent_go_template(jinja, "", "")
 
 
+def test_an_equivalent_takes_the_templates_own_date_where_go_cannot_print_todays():
+    dated = "{{ strftime_now('%d %b %Y') if strftime_now is defined else '26 Jul 2024' }}"
+    jinja = dated + templates.CHATML
+    go = equivalent_go_template(jinja, "", "")
+    assert chat_format(TemplateSource(go)).render(QUESTION).startswith("26 Jul 2024<")
+    today = datetime.date.today().strftime("%d %b %Y")
+    assert chat_format(TemplateSource(go, jinja)).render(QUESTION).startswith(today)
+
+
 def test_an_equivalent_costs_no_capability():
     go = equivalent_go_template(WITH_TOOLS, "", "")
     assert capabilities(TemplateSource(go)) == frozenset()

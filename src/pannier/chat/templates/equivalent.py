@@ -20,6 +20,7 @@ from pannier.core.errors import BadRequestError
 _LATE_SYSTEM = [SYSTEM, USER, ASSISTANT, OTHER_SYSTEM, OTHER_USER]
 _LONGER = [USER, ASSISTANT, OTHER_USER, Message("assistant", 'é "<b>"\n\n& {{'), USER]
 _CONVERSATIONS = ([USER], [SYSTEM, USER], _LONGER, [SYSTEM, *_LONGER], _LATE_SYSTEM)
+_WITHOUT_CLOCK = "{% set strftime_now = no_clock +%}"
 
 
 class _Markup(NamedTuple):
@@ -34,6 +35,14 @@ class _Markup(NamedTuple):
 @functools.lru_cache(maxsize=32)
 def equivalent_go_template(jinja: str, bos: str, eos: str) -> str | None:
     """None if no shape fits. Pannier itself keeps to the Jinja template, for tools and thinking."""
+    found = _fitted(jinja, eos)
+    if found is None and "strftime_now" in jinja:
+        # Llama 3.2 has a fixed date of its own for runtimes that lack the function.
+        return _fitted(_WITHOUT_CLOCK + jinja, eos)
+    return found
+
+
+def _fitted(jinja: str, eos: str) -> str | None:
     try:
         # Ollama's tokenizer adds the BOS token, so its templates leave it out.
         original = JinjaTemplate(jinja, "", eos)
@@ -53,7 +62,7 @@ def _renders(template: GoTemplate, expected: Sequence[str]) -> bool:
 
 def _with_live_date(template: str, jinja: str) -> str | None:
     """Today's date must not be frozen in, and Go templates can print it in only one form."""
-    if "strftime_now" not in jinja:
+    if "strftime_now" not in jinja or jinja.startswith(_WITHOUT_CLOCK):
         return template
     today = datetime.date.today()
     template = template.replace(today.isoformat(), "{{ currentDate }}")
