@@ -138,3 +138,11 @@ def test_a_failure_while_running_is_one_line():
     with pytest.raises(BadRequestError, match="out of range") as caught:
         render("{{ index .Messages 9 }}")
     assert "\n" not in str(caught.value)
+
+
+def test_empty_schema_fields_are_left_out_as_go_leaves_them():
+    member = {"type": "string", "description": "", "enum": None}
+    tool = Tool("f", "", {"type": "object", "required": [], "properties": {"a": member}})
+    source = TemplateSource("{{ if .Messages }}{{ .Tools }}{{ end }}")
+    prompt = chat_format(source).render([Message("user", "hi")], [tool])
+    assert '"parameters":{"type":"object","properties":{"a":{"type":"string"}}}' in prompt

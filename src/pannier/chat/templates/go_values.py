@@ -84,8 +84,10 @@ def _schema_value(schema: Any, order: Sequence[str] = _PROPERTY_KEYS) -> Record:
         "Properties": Record(properties, _wire(properties)),
     }
     nested = {"properties": fields["Properties"], "anyOf": fields["AnyOf"]}
+    # Go leaves out a field that is empty, such as `"required": []`.
+    declared = [key for key in order if schema.get(key) not in (None, "", [])]
     # Ollama drops the keywords that its structs lack, `$ref` among them. They go last here.
-    keys = [key for key in order if key in schema] + sorted(schema.keys() - order)
+    keys = declared + sorted(schema.keys() - order)
     return Record(fields, {key: _wire(nested.get(key, schema[key])) for key in keys})
 
 
