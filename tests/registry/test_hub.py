@@ -1,9 +1,11 @@
 import asyncio
 import json
+from pathlib import Path
 
 import pytest
 
 from pannier.core.errors import BadRequestError, NotFoundError, PannierError
+from pannier.formats.gguf import read_header
 from pannier.registry.selection import choose_gguf
 from tests.store.shelf import Shelf, gguf, projector, shards
 from tests.support.fake_registry import digest
@@ -84,6 +86,24 @@ def files(tmp_path):
     return {name: file.read_bytes() for name, file in files_in(tmp_path / "checkpoint").items()}
 
 
+def header_size(safetensors):
+    return 8 + int.from_bytes(safetensors[:8], "little")
+
+
+def test_a_checkpoint_is_planned_and_warned_about_from_its_header(shelf, hub, storage, files):
+    name, hub.storage, seen = hub.host("me/m", files), storage, []
+
+    def refuse(name, stand_ins):
+        seen.append((storage.bytes_served, read_header(Path(stand_ins.weights[0].path))))
+        return "model requires more"
+
+    shelf.preflight = refuse
+    assert "warning: model requires more" in [line.status for line in shelf.pull(name, False)]
+    [(served, header)] = seen
+    assert served == header_size(files["model.safetensors"])
+    assert {tensor.type_name for tensor in header.tensors} == {"Q8_0", "F32"}
+
+
 def test_a_checkpoint_is_imported_once_and_leaves_nothing_behind(shelf, hub, files):
     name = hub.host("me/m", files)
     shelf.pull(name, False)
@@ -110,7 +130,8 @@ def test_a_broken_import_resumes(shelf, hub, storage, files):
         Shelf(shelf.root, max_transfer_streams=1).pull(name, False)
     storage.allowance = None
     shelf.pull(name, False)
-    assert storage.bytes_served == len(weights)
+    # Each of the two pulls also reads the header, to plan from.
+    assert storage.bytes_served == len(weights) + 2 * header_size(weights)
     assert shelf.resolve(name).details["quantization_level"] == "Q4_K_M"
     assert not any(blob.startswith(shelf.blob(weights).name) for blob in shelf.blobs())
 
@@ -123,7 +144,7 @@ def test_nothing_large_is_fetched_for_a_checkpoint_that_cannot_be_imported(shelf
         shelf.pull(hub.host("me/m", files) + ":Q9", False)
 
     async def plan():
-        async with shelf.library.remote_files("hf.co/me/m"):
+        async with shelf.library.remote_files("hf.co/me/m:Q4_K_M"):
             pass
 
     with pytest.raises(BadRequestError, match="pull it first"):

@@ -1,4 +1,4 @@
-"""Stand-ins for remote GGUF files: the true header and size, with a hole for the tensors."""
+"""Stand-ins for remote weights: the true header and size, with a hole for the tensors."""
 
 import io
 from pathlib import Path
@@ -8,10 +8,13 @@ from pannier.core.files import Blob
 from pannier.core.sizes import MIB
 from pannier.formats.gguf import read_header
 from pannier.registry.http import LOOKUP_TRIES, RemoteFile, read_up_to, retrying
+from pannier.registry.sources import Checkpoint
 from pannier.store.disk import in_thread
 from pannier.store.manifest import digest_of
 
 _FIRST_READ = MIB
+# Twice the largest tokenizer in use. These are read whole into the server's memory.
+_LARGEST_DESCRIPTION = 64 * MIB
 
 
 async def header_only(file: RemoteFile, folder: Path) -> Blob:
@@ -30,6 +33,30 @@ async def header_only(file: RemoteFile, folder: Path) -> Blob:
                 raise
         else:
             return await in_thread(_write, start[: header.data_offset], file.size, folder)
+
+
+async def checkpoint_without_tensors(source: Checkpoint, folder: Path) -> dict[str, str]:
+    """The path of a stand-in for each file. Only the safetensors differ from the real ones."""
+    paths = {}
+    for file in source.files:
+        if file.path.endswith(".safetensors"):
+            data = await _safetensors_header(await source.hub.remote(file))
+        elif file.size > _LARGEST_DESCRIPTION:
+            continue
+        elif file.lfs:
+            data = await _read(await source.hub.remote(file), 0, file.size)
+        else:
+            data = await source.hub.read(file)
+        paths[file.path] = (await in_thread(_write, data, file.size, folder)).path
+    return paths
+
+
+async def _safetensors_header(file: RemoteFile) -> bytes:
+    prefix = await _read(file, 0, 8)
+    length = int.from_bytes(prefix, "little")
+    if not 0 < length <= min(file.size - 8, _LARGEST_DESCRIPTION):
+        raise BadRequestError(f"{file.label} is not a safetensors file; look for a GGUF version")
+    return prefix + await _read(file, 8, 8 + length)
 
 
 async def _read(file: RemoteFile, start: int, end: int) -> bytes:

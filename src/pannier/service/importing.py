@@ -1,12 +1,18 @@
 """Making a model from the files of a Hugging Face repository."""
 
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
 import msgspec
 
 from pannier import chat
 from pannier.core.errors import BadRequestError, PannierError
 from pannier.core.events import Progress
+from pannier.core.files import Blob, ModelFiles
 from pannier.core.options import parse_options
+from pannier.formats.convert import default_quantization
 from pannier.registry.download import Downloader
+from pannier.registry.headers import checkpoint_without_tensors
 from pannier.registry.sources import Checkpoint, GgufRepository
 from pannier.service.creating import add_equivalent_template
 from pannier.store.change import Change
@@ -37,7 +43,11 @@ async def import_ggufs(draft: Draft, downloader: Downloader, source: GgufReposit
 
 
 async def import_checkpoint(
-    draft: Draft, downloader: Downloader, source: Checkpoint, quantize: Quantize
+    draft: Draft,
+    downloader: Downloader,
+    source: Checkpoint,
+    quantize: Quantize,
+    advise: Callable[[], Awaitable[None]],
 ) -> None:
     change, hub = draft.change, source.hub
     fingerprint = digest_of(msgspec.json.encode([source.files, source.quantization]))
@@ -53,7 +63,9 @@ async def import_checkpoint(
 
     large = {file.path: await hub.remote(file) for file in source.files if file.lfs}
     # Beside the download lie its conversion, as large again, and the quantized copy of that.
-    await downloader.reserve([*large.values()], room=sum(f.size for f in large.values()) * 3 // 2)
+    room = sum(file.size for file in large.values()) * 3 // 2
+    if await downloader.reserve([*large.values()], room=room):
+        await advise()
     for file in source.files:
         if remote := large.get(file.path):
             await change.use_temporarily(remote.digest, _RESUME_SECONDS)
@@ -63,12 +75,26 @@ async def import_checkpoint(
     draft.report(Progress("verifying sha256 digest"))
 
     await draft.convert_model(paths)
-    # Embedders are small, and their vectors are compared with ones made elsewhere.
-    default = "Q8_0" if draft.shards[0].header.get("pooling_type") is None else "F16"
+    is_embedder = draft.shards[0].header.get("pooling_type") is not None
+    default = default_quantization(is_embedder=is_embedder)
     await draft.quantize(source.quantization or default, quantize)
     await add_equivalent_template(draft)
     draft.config = Config(imported_from=fingerprint)
     await draft.commit(hub.name)
+
+
+async def outline_checkpoint(source: Checkpoint, folder: Path) -> ModelFiles:
+    """Header-only files of the model that importing would make."""
+    files = await checkpoint_without_tensors(source, folder)
+    job = Job("outline", files, str(folder), quantization=source.quantization)
+    outcome = await run_converter(job, lambda _: None)
+
+    def blob(path: str) -> Blob:
+        digest = digest_of(msgspec.json.encode([source.files, source.quantization, path]))
+        return Blob(digest, path, Path(path).stat().st_size)
+
+    projector = await in_thread(blob, outcome.projector) if outcome.projector else None
+    return ModelFiles((await in_thread(blob, outcome.model),), (), projector)
 
 
 async def _add_setting(draft: Draft, kind: Kind, data: bytes) -> None:

@@ -1,6 +1,7 @@
 """Pull, push, and looking at a model before pulling it."""
 
 import contextlib
+import functools
 import logging
 import shutil
 import tempfile
@@ -15,9 +16,9 @@ from pannier.registry.download import Downloader
 from pannier.registry.headers import header_only
 from pannier.registry.http import connect
 from pannier.registry.push import push
-from pannier.registry.registry import Published, registry_of
-from pannier.registry.sources import Checkpoint, GgufRepository, locate, remote_weights
-from pannier.service.importing import import_checkpoint, import_ggufs
+from pannier.registry.registry import registry_of
+from pannier.registry.sources import Checkpoint, GgufRepository, Source, locate, remote_weights
+from pannier.service.importing import import_checkpoint, import_ggufs, outline_checkpoint
 from pannier.store.change import Change
 from pannier.store.disk import in_thread
 from pannier.store.draft import Draft, Quantize
@@ -25,6 +26,7 @@ from pannier.store.manifest import Kind
 from pannier.store.names import ModelName
 from pannier.store.progress import Report, warning
 from pannier.store.store import Store
+from pannier.store.weights import UNQUANTIZED
 
 logger = logging.getLogger(__name__)
 
@@ -43,12 +45,13 @@ class Transfers:
         async with connect() as client, Change(self.store) as change:
             source = await locate(client, name, insecure)
             downloader = Downloader(change, report, self.streams)
+            advise = functools.partial(self._advise, name, source, report)
             if isinstance(source, Checkpoint):
-                await import_checkpoint(Draft(change, report), downloader, source, self.quantize)
+                draft = Draft(change, report)
+                await import_checkpoint(draft, downloader, source, self.quantize, advise)
                 return
-            weights = [file for _, file in remote_weights(source)]
-            if await downloader.reserve(weights) and (text := await self._warning(name, source)):
-                report(warning(text))
+            if await downloader.reserve([file for _, file in remote_weights(source)]):
+                await advise()
             if isinstance(source, GgufRepository):
                 await import_ggufs(Draft(change, report), downloader, source)
                 return
@@ -72,28 +75,39 @@ class Transfers:
     async def remote_files(self, name: ModelName, insecure: bool) -> AsyncIterator[ModelFiles]:
         async with connect() as client:
             source = await locate(client, name, insecure)
-            if isinstance(source, Checkpoint):
+            if not _has_known_size(source):
                 raise BadRequestError(
-                    f"'{name}' has no GGUF header to plan from until its safetensors are "
-                    "converted; pull it first, or plan a GGUF repository of the same model"
+                    f"the size of '{name}' is not known until it is quantized; pull it first, or "
+                    "plan its Q8_0 tag or a GGUF repository of the same model"
                 )
             async with _stand_ins(source) as files:
                 yield files
 
-    async def _warning(self, name: ModelName, source: Published | GgufRepository) -> str | None:
+    async def _advise(self, name: ModelName, source: Source, report: Report) -> None:
         try:
             async with _stand_ins(source) as files:
-                return await self.preflight(str(name), files)
+                refusal = await self.preflight(str(name), files)
         except Exception as error:
             # The plan is only advice, and the model may be meant for another machine.
             logger.warning("Could not plan %s before pulling it: %s", name, error)
-            return None
+            return
+        if refusal:
+            caveat = "" if _has_known_size(source) else " (the sizes needed are lower bounds)"
+            report(warning(refusal + caveat))
+
+
+def _has_known_size(source: Source) -> bool:
+    """Below Q8_0, llama.cpp chooses a type for each tensor as it quantizes."""
+    return not isinstance(source, Checkpoint) or source.quantization in ("", "Q8_0", *UNQUANTIZED)
 
 
 @contextlib.asynccontextmanager
-async def _stand_ins(source: Published | GgufRepository) -> AsyncIterator[ModelFiles]:
+async def _stand_ins(source: Source) -> AsyncIterator[ModelFiles]:
     folder = Path(await in_thread(tempfile.mkdtemp, prefix="pannier-plan-"))
     try:
+        if isinstance(source, Checkpoint):
+            yield await outline_checkpoint(source, folder)
+            return
         blobs = [(kind, await header_only(file, folder)) for kind, file in remote_weights(source)]
 
         def of(wanted: Kind) -> tuple[Blob, ...]:

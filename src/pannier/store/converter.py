@@ -14,12 +14,14 @@ from pannier.core.errors import BadRequestError, PannierError
 
 
 class Job(msgspec.Struct, frozen=True):
-    task: Literal["check", "model", "adapter"]
+    task: Literal["check", "outline", "model", "adapter"]
     # Relative name to path.
     files: dict[str, str]
     destination: str = ""
     # The model that an adapter is for.
     base: str = ""
+    # The type to outline; empty for the default.
+    quantization: str = ""
 
 
 class Outcome(msgspec.Struct, frozen=True):
@@ -47,7 +49,7 @@ def main() -> None:
 
 
 def _run(job: Job) -> Outcome:
-    from pannier.formats.convert import check_supported, convert, convert_adapter
+    from pannier.formats.convert import check_supported, convert, convert_adapter, outline
     from pannier.formats.gguf import read_header
 
     files, folder = {name: Path(path) for name, path in job.files.items()}, Path(job.destination)
@@ -61,7 +63,10 @@ def _run(job: Job) -> Outcome:
             "config.json is really 1_Pooling/config.json, because the `ollama` 0.24 command "
             "sends base names only; use `pannier create`"
         )
-    converted = convert(files, folder, lambda completed, total: _send(Update(completed, total)))
+    if job.task == "outline":
+        converted = outline(files, folder, job.quantization)
+    else:
+        converted = convert(files, folder, lambda completed, total: _send(Update(completed, total)))
     return Outcome(str(converted.model), str(converted.projector or ""), converted.stop)
 
 

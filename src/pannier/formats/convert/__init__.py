@@ -4,10 +4,13 @@ import importlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pannier.core.errors import BadRequestError
 from pannier.formats.gguf import Header
+
+if TYPE_CHECKING:
+    from pannier.formats.convert.output import Conversion
 
 # The class that config.json names, and the module under `families` that converts it.
 _FAMILIES = {
@@ -40,12 +43,9 @@ def convert(
     files: Mapping[str, Path], destination: Path, progress: Callable[[int, int], None]
 ) -> Converted:
     """Writes unquantized GGUF into the folder `destination`, reporting bytes done and in all."""
-    from pannier.formats.convert.checkpoint import Checkpoint
-    from pannier.formats.convert.output import Conversion, write_files
+    from pannier.formats.convert.output import write_files
 
-    checkpoint = Checkpoint(files)
-    family = _family(checkpoint.read("config.json", dict[str, Any]))
-    result: Conversion = importlib.import_module(f"{__name__}.families.{family}").plan(checkpoint)
+    result = _conversion(files)
     model = destination / "model.gguf"
     outputs = {model: result.model}
     projector = None
@@ -54,6 +54,25 @@ def convert(
         outputs[projector] = result.projector
     write_files(outputs, progress)
     return Converted(model, projector, result.stop)
+
+
+def outline(files: Mapping[str, Path], destination: Path, quantization: str) -> Converted:
+    """What `convert` and then quantizing would write, with holes for the tensors. Reads none."""
+    from pannier.formats.convert.outline import write_outline
+
+    result = _conversion(files)
+    is_embedder = any(key.endswith(".pooling_type") for key in result.model.keys)
+    file_type = quantization or default_quantization(is_embedder=is_embedder)
+    model = write_outline(destination / "model.gguf", result.model, file_type)
+    projector = None
+    if result.projector:
+        projector = write_outline(destination / "projector.gguf", result.projector, "F16")
+    return Converted(model, projector, result.stop)
+
+
+def default_quantization(*, is_embedder: bool) -> str:
+    """Embedders are small, and their vectors are compared with ones made elsewhere."""
+    return "F16" if is_embedder else "Q8_0"
 
 
 def convert_adapter(files: Mapping[str, Path], base: Header, destination: Path) -> Path:
@@ -65,6 +84,15 @@ def convert_adapter(files: Mapping[str, Path], base: Header, destination: Path) 
     adapter = destination / "adapter.gguf"
     write_files({adapter: lora.plan(Checkpoint(files), base)}, lambda done, total: None)
     return adapter
+
+
+def _conversion(files: Mapping[str, Path]) -> "Conversion":
+    from pannier.formats.convert.checkpoint import Checkpoint
+
+    checkpoint = Checkpoint(files)
+    family = _family(checkpoint.read("config.json", dict[str, Any]))
+    result: Conversion = importlib.import_module(f"{__name__}.families.{family}").plan(checkpoint)
+    return result
 
 
 def _family(config: object) -> str:
