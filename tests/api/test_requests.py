@@ -207,3 +207,23 @@ def test_a_body_declared_too_large_is_refused_before_it_is_sent(scripted):
 def test_a_chunked_body_has_the_same_limit(scripted):
     chunks = (b" " * (limits.BODY_BYTES // 64) for _ in range(65))
     assert scripted.http.post("/api/chat", content=chunks).status_code == 413
+
+
+@pytest.mark.parametrize("path", ["/api/chat", "/v1/chat/completions"])
+@pytest.mark.parametrize(("mode", "choice"), [("any", ToolChoice()), ("", None)])
+def test_other_spellings_of_tool_choice(scripted, path, mode, choice):
+    request = scripted.decoded(path, tools=[{"function": FUNCTION}], tool_choice=mode)
+    assert request.input.tool_choice == choice
+
+
+def test_a_base_url_may_end_in_a_slash(scripted):
+    assert scripted.http.get(f"{scripted.url}//api/version").status_code == 200
+    reply = scripted.http.post(f"{scripted.url}/v1//completions", json={"prompt": "hi"})
+    assert "model is required" in reply.json()["error"]["message"]
+
+
+def test_a_response_repeats_its_format_and_reasoning(scripted):
+    text = {"format": {"type": "json_schema", "name": "size", "schema": SCHEMA}}
+    scripted.decoded("/v1/responses")
+    reply = scripted.post("/v1/responses", text=text, reasoning={"effort": "low"}).json()
+    assert (reply["text"], reply["reasoning"]["effort"]) == (text, "low")

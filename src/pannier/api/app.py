@@ -1,7 +1,9 @@
 """The route table."""
 
+import re
+
 from starlette.routing import Route, Router
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from pannier.api import dashboard, extras
 from pannier.api.anthropic import messages
@@ -11,6 +13,9 @@ from pannier.api.ollama import embed, models, status, text
 from pannier.api.openai import chat, completions, embeddings, listing, responses
 from pannier.core.errors import PannierError
 from pannier.service.service import Service
+
+# Not those of a scheme, which a model's name in a path may have.
+_SLASHES = re.compile(r"(?<!:)//+")
 
 
 def _unsupported(reason: str) -> Handler:
@@ -75,4 +80,14 @@ def create_app(service: Service) -> ASGIApp:
         Route(path, Endpoint(service, handler, handler is models.put_blob), methods=[method])
         for method, path, handler in ROUTES
     ]
-    return Guards(Router(routes), service.settings)
+    return _with_single_slashes(Guards(Router(routes), service.settings))
+
+
+def _with_single_slashes(app: ASGIApp) -> ASGIApp:
+    """A client whose base URL ends in a slash asks for `//api/tags`, and Ollama answers it."""
+
+    async def tidied(scope: Scope, receive: Receive, send: Send) -> None:
+        scope["path"] = _SLASHES.sub("/", scope["path"])
+        await app(scope, receive, send)
+
+    return tidied

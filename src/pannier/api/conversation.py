@@ -13,7 +13,8 @@ from pannier.core.requests import Chat
 
 # A part of a message's content: text, or an image file.
 Part = str | bytes
-ToolMode = Literal["auto", "none", "required"]
+# "any" is what Mistral's clients call "required", and Go's send "" for a choice that is not set.
+ToolMode = Literal["auto", "", "none", "required", "any"]
 
 
 class Function(msgspec.Struct):
@@ -71,7 +72,7 @@ def unhonoured_tools(
         return ()
     names = [f"tools of type {tool.type}" for tool in tools if not tool.is_function]
     # Only a forced call is held to its schema by a grammar.
-    if choice == "auto" and any(tool.definition.strict for tool in tools):
+    if choice in ("auto", "") and any(tool.definition.strict for tool in tools):
         names.append("strict without a forced tool_choice")
     if tools and not parallel:
         names.append("the limit of one tool call")
@@ -87,9 +88,10 @@ def _tool(tool: WireTool) -> Tool:
 
 def _tool_choice(choice: ToolMode | WireTool, tools: Sequence[Tool]) -> ToolChoice | None:
     if isinstance(choice, str):
-        if choice == "required" and not tools:
+        is_forced = choice in ("required", "any")
+        if is_forced and not tools:
             raise BadRequestError("tool_choice requires a call, but the request offers no tools")
-        return ToolChoice() if choice == "required" else None
+        return ToolChoice() if is_forced else None
     if not choice.is_function:
         raise BadRequestError(f"tool_choice of type {choice.type!r} is not supported; name a tool")
     name = choice.definition.name

@@ -43,6 +43,7 @@ def parts_of(content: Content) -> list[Part]:
 
 
 class NamedSchema(msgspec.Struct):
+    name: str = ""
     schema: dict[str, Any] | None = None
 
 

@@ -109,6 +109,16 @@ class ResponsesBody(SampledBody):
             "temperature": self.temperature,
             "top_p": self.top_p,
             "truncation": self.truncation,
+            "top_logprobs": self.top_logprobs,
+            "frequency_penalty": self.frequency_penalty or 0,
+            "presence_penalty": self.presence_penalty or 0,
+            "text": {"format": _echoed_format(self.text.format)},
+            "reasoning": {"effort": self.reasoning.effort or None, "summary": None},
+            "background": False,
+            "service_tier": "default",
+            "max_tool_calls": None,
+            "prompt_cache_key": self.unknown_fields.get("prompt_cache_key"),
+            "safety_identifier": self.unknown_fields.get("safety_identifier"),
             "store": False,
             "previous_response_id": None,
             "metadata": self.unknown_fields.get("metadata", {}),
@@ -143,6 +153,13 @@ def _turns(messages: Iterable[Message]) -> list[Message]:
             )
         turns.append(message)
     return turns
+
+
+def _echoed_format(format: ResponseFormat) -> Json:
+    if format.type != "json_schema":
+        return {"type": format.type}
+    named = format.json_schema or format
+    return {"type": format.type, "name": named.name, "schema": named.schema}
 
 
 def _reference(tool: WireTool) -> Json:
