@@ -38,6 +38,7 @@ def test_version_needs_no_server(alone):
         (["run"], 2, "pannier help run"),
         (["run", "m", "--think=hard"], 2, "'hard'"),
         (["run", "m", "--keepalive", "1d"], 2, "not a duration"),
+        (["run", "m", "--verbose=false", "--insecure=true", "--keepalive", "1d"], 2, "a duration"),
         (["run", "m", "--format", "yaml"], 2, "JSON schema"),
         (["show", "m", "--system", "--template"], 2, "only one"),
         (["plan", "m", "--devices", "24GiB,lots"], 2, "--devices"),

@@ -35,6 +35,13 @@ HIDDEN = {"start": "serve.serve", "ls": "listing.stored"} | dict.fromkeys(
 _HELP = ["-h", "--help"]
 # Go's flags may leave out their value, and Typer's may not.
 _VALUE_OPTIONAL = ("--think", "--truncate")
+# Go's switches may be given a value, and Typer's may not.
+_SWITCHES = ("--verbose", "--insecure", "--nowordwrap", "--hidethinking")
+_RESPELLED = {
+    **{flag: [f"{flag}=true"] for flag in _VALUE_OPTIONAL},
+    **{f"{flag}=true": [flag] for flag in _SWITCHES},
+    **{f"{flag}=false": [] for flag in _SWITCHES},
+}
 
 
 def execute(arguments: list[str]) -> int:
@@ -70,7 +77,7 @@ def _dispatch(arguments: list[str]) -> int:
 
 def _spelled_out(arguments: list[str]) -> list[str]:
     end = arguments.index("--") if "--" in arguments else len(arguments)
-    flags = [f"{word}=true" if word in _VALUE_OPTIONAL else word for word in arguments[:end]]
+    flags = [new for word in arguments[:end] for new in _RESPELLED.get(word, [word])]
     return flags + arguments[end:]
 
 
