@@ -17,12 +17,13 @@ from pannier.store.converter import Job
 from pannier.store.disk import in_thread, require_space
 from pannier.store.manifest import Config, Kind, Layer, Manifest
 from pannier.store.names import ModelName
-from pannier.store.progress import Report
+from pannier.store.progress import Report, warning
 from pannier.store.weights import UNQUANTIZED, Gguf, arrange, open_blobs, open_gguf
 
 Quantize = Callable[[Path, Path, str], Awaitable[None]]
 
 _WEIGHTS = (Kind.MODEL, Kind.PROJECTOR, Kind.ADAPTER)
+_TRANSLATED = "text.gguf"
 
 
 @dataclasses.dataclass
@@ -93,6 +94,8 @@ class Draft:
         self.report(Progress(f"quantizing {present} model to {wanted}"))
         folder = await self.change.folder()
         source, projectors = await in_thread(self._loadable, folder)
+        if source.name == _TRANSLATED:
+            self.report(warning("the result is in llama.cpp's layout, which Ollama may not run"))
         destination = folder / "quantized.gguf"
         await quantize(source, destination, wanted)
         others = [file for file in self.weights if file.kind != Kind.MODEL]
@@ -140,7 +143,7 @@ class Draft:
             for number, shard in enumerate(shards, 1):
                 (folder / f"model-{number:05}-of-{len(shards):05}.gguf").symlink_to(shard.path)
             return folder / f"model-00001-of-{len(shards):05}.gguf", []
-        text, vision = folder / "text.gguf", folder / "vision.gguf"
+        text, vision = folder / _TRANSLATED, folder / "vision.gguf"
         for view_of, path in ((text_view, text), (projector_view, vision)):
             if view := view_of(first):
                 try:
