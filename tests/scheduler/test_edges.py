@@ -199,9 +199,12 @@ async def test_stored_dry_runs_are_bounded(tmp_path, monkeypatch):
 @run
 async def test_a_node_that_says_nothing_is_left_out_and_reported(tmp_path, monkeypatch):
     monkeypatch.setattr(nodes, "SILENCE_SECONDS", 0.05)
-    with socket.create_server(("127.0.0.1", 0)) as frozen:
+    with socket.socket() as frozen:
+        frozen.bind(("127.0.0.1", 0))
         node = f"127.0.0.1:{frozen.getsockname()[1]}"
         async with scheduling(FakeMachine(60), tmp_path, rpc=(node,)) as scheduler:
+            await scheduler.stations.current()
+            frozen.listen()
             await use(scheduler, demand("a"))
             assert f"node {node} does not answer" in scheduler.journal.incidents[0].text
 

@@ -13,6 +13,7 @@ from pannier.core.sizes import MIB
 from pannier.memory.gpus import device_capacity, device_warnings
 from pannier.memory.room import Room, Space
 from pannier.scheduler.dry_runs import DryRuns
+from pannier.scheduler.journal import Journal
 from pannier.scheduler.machines import Machine, binding
 from pannier.scheduler.nodes import silent_nodes
 from pannier.scheduler.spare import Spare
@@ -27,10 +28,10 @@ _FREE_NOISE = 128 * MIB
 
 
 class Station:
-    def __init__(self, machine: Machine, settings: Settings) -> None:
+    def __init__(self, machine: Machine, settings: Settings, journal: Journal) -> None:
         self.machine, self.name = machine, machine.name
         self.spare = Spare(machine, settings.load_timeout)
-        self._settings = settings
+        self._settings, self._journal = settings, journal
         self._opening = asyncio.Lock()
         self._expected: dict[str, int] = {}
         self._release_deadline = 0.0
@@ -94,8 +95,14 @@ class Station:
         self.room = replace(self.room, lost_nodes=tuple(node for node in rpc if node not in names))
         own = [] if self.name else device_warnings(probed.devices, self._settings)
         stuck = [f"node {node} does not answer in time; restart `pannier node`" for node in silent]
-        self.warnings = [*probed.warnings, *stuck, *own]
+        self._warn([*probed.warnings, *stuck, *own])
         return probed
+
+    def _warn(self, warnings: Sequence[str]) -> None:
+        for warning in warnings:
+            if warning not in self.warnings:
+                self._journal.record("warning", "", warning)
+        self.warnings = warnings
 
     def _spaces(self, allocated: Mapping[str, int]) -> tuple[Space, ...]:
         return tuple(

@@ -13,7 +13,7 @@ class Stations:
     def __init__(self, fleet: Fleet, settings: Settings, journal: Journal) -> None:
         self._fleet, self._settings, self._journal = fleet, settings, journal
         self._stations: dict[str, Station] = {}
-        self._warned: set[str] = set()
+        self._last_failure = ""
 
     def named(self, name: str) -> Station:
         return self._stations[name]
@@ -23,13 +23,16 @@ class Stations:
         for machine in await self._fleet.machines():
             station = self._stations.get(machine.name)
             if not station or station.machine is not machine:
-                station = self._stations[machine.name] = Station(machine, self._settings)
+                station = Station(machine, self._settings, self._journal)
+                self._stations[machine.name] = station
             try:
                 await station.open()
                 stations.append(station)
             except PannierError as error:
                 failure = error
-        self._report([w for station in stations for w in station.warnings] + [str(failure or "")])
+        if failure and str(failure) != self._last_failure:
+            self._journal.record("warning", "", str(failure))
+        self._last_failure = str(failure or "")
         if not stations:
             raise failure or BusyError("no machine is up to run workers; check the Ray cluster")
         return stations
@@ -39,9 +42,3 @@ class Stations:
             with contextlib.suppress(PannierError):
                 await station.spare.close()
         await self._fleet.close()
-
-    def _report(self, warnings: list[str]) -> None:
-        for warning in warnings:
-            if warning and warning not in self._warned:
-                self._journal.record("warning", "", warning)
-        self._warned = set(warnings)
