@@ -38,6 +38,10 @@ class Grammar:
     def is_closed(self) -> bool:
         return not self.is_waiting and self._matcher.is_stopped()
 
+    def is_overrun_by(self, piece: bytes) -> bool:
+        """Whether this piece would end the thinking and go on, with text the grammar never saw."""
+        return bool((self._recent + piece).partition(self._trigger)[2].strip())
+
     def allowed(self) -> Mask:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()

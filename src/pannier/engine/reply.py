@@ -15,6 +15,9 @@ from pannier.engine.sampling import Sampler, log_total, top_indices
 from pannier.engine.stops import StopScanner
 from pannier.engine.transcript import Tokens
 
+# JSON has no infinity, and OpenAI's API writes an impossible token as this.
+LEAST_LOGPROB = -9999.0
+
 
 class Reply:
     def __init__(
@@ -75,9 +78,15 @@ class Reply:
         elif grammar:
             allowed = grammar.allowed()
         token = self._sampler.choose(logits, allowed)
-        if math.isnan(logits[token]):
-            raise PannierError("the model computed NaN; its file may be damaged, so pull it again")
+        while grammar and self._overruns(grammar, token) and math.isfinite(logits[token]):
+            logits[token] = -np.inf
+            token = self._sampler.choose(logits)
+        if not math.isfinite(logits[token]):
+            raise _damaged()
         return token
+
+    def _overruns(self, grammar: Grammar, token: int) -> bool:
+        return grammar.is_waiting and grammar.is_overrun_by(self._vocabulary.piece(token))
 
     def _append(self, token: int) -> None:
         self.length += 1
@@ -103,6 +112,17 @@ class Reply:
 
     def _logprob(self, logits: Floats, token: int) -> Logprob:
         total, piece, count = log_total(logits), self._vocabulary.piece, self._request.top_logprobs
+        if not math.isfinite(total):
+            raise _damaged()
+
+        def entry(token: int) -> tuple[bytes, float]:
+            return piece(token), max(float(logits[token]) - total, LEAST_LOGPROB)
+
         best = top_indices(logits, count).tolist() if count else []
-        top = tuple((piece(other), float(logits[other]) - total) for other in best)
-        return Logprob(piece(token), float(logits[token]) - total, top)
+        return Logprob(*entry(token), tuple(map(entry, best)))
+
+
+def _damaged() -> PannierError:
+    return PannierError(
+        "the model computed NaN or infinity; its file may be damaged, so pull it again"
+    )

@@ -6,6 +6,7 @@ Nothing here sorts or exponentiates the whole vocabulary unless the options dema
 import random
 from collections import Counter
 
+import msgspec
 import numpy as np
 import numpy.typing as npt
 
@@ -19,6 +20,8 @@ Weights = npt.NDArray[np.float64]
 
 _FOLDS = 64
 _FIRST_NUCLEUS = 256
+# A penalty or bias this large already decides alone. Far larger ones overflow a float32 logit.
+_DECISIVE = 1e9
 
 
 def top_indices(values: Floats, count: int) -> Ids:
@@ -43,9 +46,26 @@ def log_total(logits: Floats) -> float:
     return float(highest + np.log(np.exp(logits - highest).sum()))
 
 
+def _bounded(options: Sampling) -> Sampling:
+    """The same choices, by arithmetic that keeps finite logits finite."""
+
+    def clip(value: float, least: float = -_DECISIVE) -> float:
+        return min(max(value, least), _DECISIVE)
+
+    repeat = options.repeat_penalty
+    return msgspec.structs.replace(
+        options,
+        temperature=clip(options.temperature, 1 / _DECISIVE) if options.temperature > 0 else 0,
+        repeat_penalty=clip(repeat, 1 / _DECISIVE) if repeat > 0 else 1,
+        presence_penalty=clip(options.presence_penalty),
+        frequency_penalty=clip(options.frequency_penalty),
+        logit_bias={token: clip(bias) for token, bias in options.logit_bias.items()},
+    )
+
+
 class Sampler:
     def __init__(self, options: Sampling) -> None:
-        self._options = options
+        self._options = options = _bounded(options)
         self._random = random.Random(options.seed if options.seed >= 0 else None)
         self._biased = np.array(list(options.logit_bias), np.intp)
         self._biases = np.array(list(options.logit_bias.values()), np.float32)
@@ -68,8 +88,7 @@ class Sampler:
         )
         recent = [token for token in counts if token >= 0]
         values = logits[recent]
-        if options.repeat_penalty > 0:
-            values *= np.where(values > 0, 1 / options.repeat_penalty, options.repeat_penalty)
+        values *= np.where(values > 0, 1 / options.repeat_penalty, options.repeat_penalty)
         if options.frequency_penalty:
             values -= options.frequency_penalty * np.array([counts[token] for token in recent])
         logits[recent] = values - options.presence_penalty
@@ -107,7 +126,8 @@ class Sampler:
             ids = np.arange(len(logits))
         if options.min_p > 0:
             values = logits[ids]
-            ids = ids[values >= values.max() + np.log(min(options.min_p, 1))]
+            # Negated so that NaN survives, for the caller to report.
+            ids = ids[~(values < values.max() + np.log(min(options.min_p, 1)))]
         return ids
 
 
