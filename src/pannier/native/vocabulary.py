@@ -2,6 +2,8 @@
 
 import ctypes
 import functools
+import itertools
+import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +15,14 @@ if TYPE_CHECKING:
 
 _CONTROL, _USER_DEFINED = 1 << 3, 1 << 4
 _PIECE_BYTES = 64
+_BYTE_PAIRS = 2
+# llama.cpp finds words with std::regex, which recurses for each character of a match, and so
+# overflows the stack on a run of some tens of thousands.
+_LONGEST_RUN = 2048
+_LONG_RUNS = [
+    re.compile(rf"(?<!{kind}){kind}{{{2 * _LONGEST_RUN},}}")
+    for kind in (r"[A-Za-z\x80-\U0010ffff]", r"[0-9\x80-\U0010ffff]", r"[^A-Za-z0-9]")
+]
 
 
 class Vocabulary:
@@ -21,6 +31,7 @@ class Vocabulary:
         self.size: int = llama.llama_vocab_n_tokens(handle)
         self.bos: int = llama.llama_vocab_bos(handle)
         self.adds_bos: bool = llama.llama_vocab_get_add_bos(handle)
+        self._splits_words = llama.llama_vocab_type(handle) == _BYTE_PAIRS
 
     @functools.cached_property
     def ends(self) -> frozenset[int]:
@@ -44,7 +55,9 @@ class Vocabulary:
         return closing * 2 if is_doubled else closing
 
     def tokenize(self, text: str, *, as_prompt: bool = False) -> list[int]:
-        tokens = self._tokenize(text, add_special=False)
+        tokens = []
+        for part in _without_long_runs(text) if self._splits_words else [text]:
+            tokens += self._tokenize(part, add_special=False)
         # Many templates write the BOS themselves, and a doubled one harms the reply.
         if as_prompt and self.adds_bos and tokens[:1] != [self.bos]:
             tokens.insert(0, self.bos)
@@ -103,3 +116,12 @@ class Vocabulary:
                 self._handle, data, len(data), buffer, len(buffer), add_special, True
             )
         return buffer[:count]
+
+
+def _without_long_runs(text: str) -> list[str]:
+    """The text cut only deep inside unbroken runs, where no word or special token can lie."""
+    cuts = {0, len(text)}
+    for pattern in _LONG_RUNS:
+        for run in pattern.finditer(text):
+            cuts.update(range(run.start() + _LONGEST_RUN, run.end() - _LONGEST_RUN, _LONGEST_RUN))
+    return [text[start:end] for start, end in itertools.pairwise(sorted(cuts))]
