@@ -26,7 +26,9 @@ class Decoder(Context):
             raise PannierError("this model is not a decoder, so it does not support generate", 400)
         self.outputs = shape.outputs
         self.window: int = llama.llama_model_n_swa(model.handle)
-        self.can_shift: bool = llama.llama_memory_can_shift(self.memory)
+        # Moving quantized cells turns a layer's whole K cache into floats, which no plan counts.
+        is_quantized = shape.kv_cache_type != "f16"
+        self.can_shift: bool = llama.llama_memory_can_shift(self.memory) and not is_quantized
         self.recurrent = is_recurrent(model)
 
     def decode(self, spans: Sequence[Span]) -> npt.NDArray[np.float32]:

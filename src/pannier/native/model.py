@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 from collections.abc import Callable
 from enum import Enum, auto
 from pathlib import Path
@@ -19,6 +20,7 @@ from pannier.native.vocabulary import Vocabulary
 
 _LOAD_MODE_READ, _LOAD_MODE_MMAP = 0, 1
 EXPERT_TENSORS = r"ffn_(up|down|gate|gate_up)_(ch)?exps"
+_NO_MEMORY = re.compile(r"(failed to|unable to|cannot) allocate|out of memory|bad[_ ]alloc")
 
 
 class Mode(Enum):
@@ -117,7 +119,7 @@ def load_failure(what: str) -> PannierError:
     """The error for a load that has just failed, from llama.cpp's log."""
     cause = log.cause()
     said = " ".join(log.errors).lower()
-    if any(sign in said for sign in ("failed to allocate", "unable to allocate", "out of memory")):
+    if _NO_MEMORY.search(said):
         return AllocationError(f"memory for {what} could not be allocated: {cause}")
     if "unknown model architecture" in said:
         return BadRequestError(
