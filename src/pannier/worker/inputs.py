@@ -53,7 +53,9 @@ def _add_image(transcript: Transcript, file: bytes, number: int, projector: "Pro
         if isinstance(part, list):
             transcript.tokens.extend(part)
         else:
-            transcript.add_image(digest, part.cells, part.positions, part)
+            # A cut can move one tile to where another was cached, so each has its own identity.
+            identity = hashlib.sha256(digest + part.index.to_bytes(4)).digest()
+            transcript.add_image(identity, part.cells, part.positions, part)
 
 
 def embedding_inputs(request: Embed, model: Model) -> tuple[list[list[int]], tuple[Notice, ...]]:

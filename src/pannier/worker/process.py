@@ -52,13 +52,16 @@ class Worker:
         for call, question in self._channel:
             if isinstance(question, m.Ping):
                 self._channel.send([(call, m.Pong(self._progress, self._is_working))])
-            else:
-                self._to_prepare.put((call, question))
+                continue
+            if isinstance(question, m.Cancel):
+                # At once, as preparing may be busy; and again in turn, in case it is busy with it.
+                self._route(call, question)
+            self._to_prepare.put((call, question))
 
     def _prepare(self) -> None:
         while True:
             call, question = self._to_prepare.get()
-            self._attempt(call, functools.partial(self._route, call, question))
+            self._attempt(call, functools.partial(_isolated, self._route, call, question))
             del question
 
     def _work(self) -> None:
@@ -107,7 +110,7 @@ class Worker:
             case m.SetCache() | m.SetThreads() | m.LoadProjector() if loaded:
                 task = functools.partial(loaded.adjust, question)
             case _:
-                task = functools.partial(self._surveyor.answer, question)
+                task = functools.partial(_isolated, self._surveyor.answer, question)
         self._to_run.put((call, task))
         return None
 
@@ -115,6 +118,18 @@ class Worker:
         self._surveyor.forget()
         self._loaded, buffers = load(request, self._advance)
         return m.Loaded(buffers)
+
+
+def _isolated(function: Callable[..., m.Answer | None], *arguments: object) -> m.Answer | None:
+    """Work that touches no engine state, so that a surprise in it need cost only its own call."""
+    try:
+        return function(*arguments)
+    except (PannierError, OSError):
+        raise
+    except Exception as error:
+        traceback.print_exc()
+        cause = " ".join(traceback.format_exception_only(error)[-1].split())
+        raise PannierError(f"the worker failed ({cause}); `pannier logs` may say more") from None
 
 
 def _or_exit(loop: Callable[[], None]) -> None:
