@@ -33,6 +33,8 @@ class Facts(msgspec.Struct, frozen=True):
     causal: bool = True
     # Sliding-window and recurrent models keep real memory for each parallel request.
     state_per_sequence: bool = False
+    # LoRA adapters, which are read into memory and which the dry run leaves out.
+    adapters: int = 0
 
 
 class Shape(msgspec.Struct, frozen=True):

@@ -29,7 +29,8 @@ def overhead(facts: Facts, shape: Shape, *, uses_local_gpu: bool) -> int:
     # The CPU converts a step's activations to the weights' type in a buffer of its own.
     converted = shape.batch * max(facts.feed_forward, facts.width) * 2
     bookkeeping = facts.tensor_count * _PER_TENSOR + shape.cells * _PER_CELL
-    return _RUNNING + vocabulary + converted + bookkeeping + _LOCAL_GPU * uses_local_gpu
+    own = _RUNNING + vocabulary + converted + bookkeeping
+    return own + facts.adapters + _LOCAL_GPU * uses_local_gpu
 
 
 def grammar_bytes(facts: Facts, shape: Shape) -> int:

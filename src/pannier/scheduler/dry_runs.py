@@ -56,7 +56,9 @@ class DryRuns:
 
     def _key(self, question: Survey) -> str:
         files = question.files
-        digests = [blob.digest for blob in (*files.weights, files.projector) if blob]
+        digests = [
+            blob.digest for blob in (*files.weights, *files.adapters, files.projector) if blob
+        ]
         pathless = msgspec.structs.replace(question, files=ModelFiles(()))
         identity = (VERSION, self._engine, Facts.__struct_fields__, digests, pathless)
         return hashlib.sha256(msgspec.json.encode(identity)).hexdigest()
