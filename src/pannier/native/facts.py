@@ -57,4 +57,5 @@ def read_facts(model: Model) -> Facts:
         causal=bool(header.get("attention.causal", True))
         and header.get("pooling_type") not in _POOLS_EVERY_TOKEN,
         state_per_sequence=is_recurrent(model) or llama.llama_model_n_swa(model.handle) > 0,
+        adapters=sum(blob.size for blob in model.files.adapters),
     )
