@@ -1,4 +1,4 @@
-"""The servers under test, behind one small client. Each gets the same raw prompt on the same GGUF."""
+"""The servers under test, behind one small client. Each gets the same prompt and the same GGUF."""
 
 import contextlib
 import json

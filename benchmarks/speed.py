@@ -38,7 +38,7 @@ def launchers(workload, store, home, llama_server):
     yield "Ollama", peers.ollama(store, home / "ollama", **limit)
     yield "Ollama, tuned", peers.ollama(store, home / "tuned", **limit, **OLLAMA_TUNING)
     if llama_server and workload not in ("embed", "swap"):
-        arguments = llama_server, weights_path(store, peers.MODEL), home / "llama"
+        arguments = llama_server, weights_path(store, *peers.MODEL.split(":")), home / "llama"
         yield "llama-server", peers.llama_server(*arguments)
         yield "llama-server, tuned", peers.llama_server(*arguments, *LLAMA_SERVER_TUNING)
 

@@ -72,7 +72,7 @@ def server_milliseconds(server):
 def classification(rig, constraint, skip_forced):
     """Mean seconds and steps for a text."""
     grammars, rig.steps = Grammars(rig.model.vocabulary.grammar_tokenizer()), 0
-    no_skipping = mock.patch.object(Grammar, "forced", lambda _: [])
+    no_skipping = mock.patch.object(Grammar, "forced", return_value=[])
     with contextlib.nullcontext() if skip_forced else no_skipping:
         started = time.perf_counter()
         for review in workloads.REVIEWS:
@@ -123,7 +123,7 @@ def main():
         store = copy_store(REFERENCE / "store", Path(scratch) / "store")
         with pannier_server(store, Path(scratch)) as server:
             in_server, together = server_milliseconds(server), two_models(server)
-        with contextlib.closing(Rig(weights_path(store, peers.MODEL), 4096, 8, 512)) as rig:
+        with contextlib.closing(Rig(weights_path(store, *peers.MODEL.split(":")), 4096, 8, 512)) as rig:
             rig.decoder.set_threads(psutil.cpu_count(logical=False))
             in_worker, structured = engine_milliseconds(rig), structured_rows(rig)
     rows = [
