@@ -48,7 +48,7 @@ def engine_milliseconds(rig):
     with mock.patch.object(llama, "llama_decode", timed):
         started = time.perf_counter()
         while rig.engine.has_work:
-            b"".join(m.frame(*answer) for answer in rig.engine.step())
+            b"".join(m.frame(*answer) for answers in rig.engine.step() for answer in answers)
         return (time.perf_counter() - started - sum(inside)) / job.reply.length * 1000
 
 
@@ -123,7 +123,9 @@ def main():
         store = copy_store(REFERENCE / "store", Path(scratch) / "store")
         with pannier_server(store, Path(scratch)) as server:
             in_server, together = server_milliseconds(server), two_models(server)
-        with contextlib.closing(Rig(weights_path(store, *peers.MODEL.split(":")), 4096, 8, 512)) as rig:
+        with contextlib.closing(
+            Rig(weights_path(store, *peers.MODEL.split(":")), 4096, 8, 512)
+        ) as rig:
             rig.decoder.set_threads(psutil.cpu_count(logical=False))
             in_worker, structured = engine_milliseconds(rig), structured_rows(rig)
     rows = [

@@ -46,7 +46,7 @@ class Rig:
 
     def step(self):
         before = {run.job for run in self.engine.admission.running}
-        for call, answer in self.engine.step():
+        for call, answer in itertools.chain.from_iterable(self.engine.step()):
             assert not isinstance(answer, m.Failure), answer
             self._jobs[call].answers.append(answer)
         self.steps += 1

@@ -7,7 +7,7 @@ import pytest
 from pannier.core import messages as m
 from pannier.core.errors import BadRequestError
 from pannier.engine.batching import share_step
-from pannier.engine.drafts import Drafter, Guess, StepCost, worthwhile
+from pannier.engine.drafts import Drafter, StepCosts, typical_cost, worthwhile
 from pannier.engine.slots import cells_used
 from pannier.engine.transcript import token_array
 from tests.engine.rig import reply_of, text_of
@@ -114,10 +114,9 @@ def test_a_recurrent_model_never_drafts(make_rig):
 
 
 def test_drafts_shrink_to_nothing_when_they_miss_or_cost_too_much():
-    sure = Guess(range(8), 0.95, 0.95)
-    assert worthwhile(sure, token_cost=0.05, width=1) == 8
-    assert worthwhile(sure, token_cost=0.95, width=1) == 0
-    assert worthwhile(Guess(range(8), 0.2, 0.5), token_cost=0.4, width=1) == 0
+    assert worthwhile([0.95] * 8, lambda width: 1 + 0.05 * (width - 1), width=1) == 8
+    assert worthwhile([0.95] * 8, lambda width: 0.05 + 0.95 * width, width=1) == 0
+    assert worthwhile([0.2] + [0.5] * 7, typical_cost, width=1) == 0
 
     drafter, tokens = Drafter(), token_array()
     for wrong in range(100, 130):
@@ -125,11 +124,13 @@ def test_drafts_shrink_to_nothing_when_they_miss_or_cost_too_much():
         guess = drafter.guess(tokens)
         tokens.append(wrong)
     assert guess.tokens
-    assert worthwhile(guess, token_cost=0.2, width=1) == 0
+    assert worthwhile(guess.chances, typical_cost, width=1) == 0
 
 
 def test_the_cost_of_a_wider_step_is_measured():
-    cost = StepCost()
-    for width in [1, 1, 4, 8] * 10:
-        cost.record(width, 0.020 + 0.002 * (width - 1))
-    assert cost.token_cost == pytest.approx(0.1)
+    costs = StepCosts()
+    for width, milliseconds in [(1, 17), (2, 42), (4, 50), (7, 74), (8, 62), (9, 86)] * 30:
+        costs.record(width, milliseconds / 1000)
+    assert costs.of(2) == pytest.approx(42 / 17, rel=0.01)
+    assert worthwhile([0.9], costs.of, width=1) == 0
+    assert worthwhile([0.9] * 8, costs.of, width=1) == 7

@@ -6,6 +6,7 @@ from pannier.core.footprint import Shape, Split
 from pannier.core.sizes import MIB
 from pannier.native.breakdown import exact_breakdown, logged_breakdown
 from pannier.native.context import Context
+from pannier.native.library import llama, log
 from pannier.native.model import Mode, Model
 from tests.engine.rig import files_of
 from tests.support.models import weights_path
@@ -14,6 +15,8 @@ from tests.support.tiny_models import write_tiny_model
 
 
 def measured(path, mode, split):
+    # The callback is global, and other tests in this process install their own.
+    llama.llama_log_set(log.callback, None)
     model = Model(files_of(path), mode, split)
     context = Context(model, Shape(2048, 4, 256))
     try:

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import gguf
 import numpy as np
@@ -33,6 +34,21 @@ def test_a_worker_killed_mid_stream_is_named_and_replaced(tiny_store, tmp_path):
         workers = family(server.pid)[1:]
         os.kill(server.pid, signal.SIGKILL)
         wait_until(lambda: all(map(is_gone, workers)), "the workers follow their server", 10)
+
+
+def test_a_request_still_waiting_for_a_slot_survives_its_worker(tiny_store, tmp_path):
+    def queued():
+        return server.http.get("/ui/state").json()["queued"]
+
+    with (
+        pannier_server(tiny_store, tmp_path, OLLAMA_NUM_PARALLEL=1) as server,
+        server.http.stream("POST", "/api/generate", json=ENDLESS),
+        ThreadPoolExecutor() as pool,
+    ):
+        waiting = pool.submit(server.generate, "a", "next")
+        wait_until(queued, "the second request waits")
+        os.kill(server.loaded()[0]["pid"], signal.SIGKILL)
+        assert waiting.result()["eval_count"] == 4
 
 
 def test_a_client_that_leaves_frees_its_slot(tiny_store, tmp_path):

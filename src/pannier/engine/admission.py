@@ -42,9 +42,9 @@ class Admission:
         pending = sum(run.pending for run in self.running)
         return self._traits.cells - self._pool.busy_cells() - pending
 
-    def admit(self) -> None:
-        """Start requests in order of arrival, for as long as their whole prompts fit."""
-        index = 0
+    def admit(self) -> list[Job]:
+        """Start requests in order, while their whole prompts fit. Returns those new to a slot."""
+        index, started = 0, []
         while index < len(self.waiting) and len(self.running) < self._traits.sequences:
             job = self.waiting[index]
             shared = self._pool.shared_with_busy(job.transcript)
@@ -53,9 +53,11 @@ class Admission:
                 continue
             spare = self.spare_cells() - GROWTH_CELLS * len(self.running)
             if len(job.transcript) - shared > spare:
-                return
+                break
             del self.waiting[index]
+            started += [] if job.started_ns else [job]
             self._start(job, spare)
+        return started
 
     def preempt(self) -> None:
         """Send the youngest back to wait. Its cells stay reusable, in the pool or in host RAM."""

@@ -1,7 +1,7 @@
 """Embedding and reranking: packing many inputs into each step."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -47,19 +47,20 @@ class EmbeddingEngine:
     def cancel(self, call: int) -> None:
         self._jobs = deque(job for job in self._jobs if job.call != call)
 
-    def step(self) -> list[tuple[int, Answer]]:
+    def step(self) -> Iterator[list[tuple[int, Answer]]]:
         owners, inputs = self._pack()
         try:
             for job, row in zip(owners, self._encode(inputs), strict=True):
                 job.rows.append(row)
         except PannierError as error:
             self._jobs = deque(job for job in self._jobs if job not in owners)
-            return [(job.call, Failure(error.status, str(error))) for job in set(owners)]
+            yield [(job.call, Failure(error.status, str(error))) for job in set(owners)]
+            return
         done = [job for job in self._jobs if len(job.rows) == len(job.inputs)]
         # Taking turns keeps a query from waiting behind a bulk upload.
         self._jobs.rotate(-1)
         self._jobs = deque(job for job in self._jobs if job not in done)
-        return [(job.call, job.answer()) for job in done]
+        yield [(job.call, job.answer()) for job in done]
 
     def _pack(self) -> tuple[list[EmbedJob], list[Sequence[int]]]:
         owners: list[EmbedJob] = []

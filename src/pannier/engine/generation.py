@@ -2,6 +2,7 @@
 requests hold and what has been computed; chunked prefill, cache hits and drafts all follow."""
 
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 
@@ -10,7 +11,7 @@ from pannier.core.messages import Answer, Failure
 from pannier.engine.admission import Admission, Running
 from pannier.engine.backend import Backend, Floats, Span, Vision
 from pannier.engine.batching import share_step
-from pannier.engine.drafts import TYPICAL_TOKEN_COST, StepCost, worthwhile
+from pannier.engine.drafts import StepCosts, typical_cost, worthwhile
 from pannier.engine.job import Job
 from pannier.engine.pool import Pool
 from pannier.engine.transcript import common_length, token_array
@@ -37,7 +38,7 @@ class _Work:
 class GenerationEngine:
     def __init__(self, backend: Backend, saved_prompt_bytes: int) -> None:
         self._backend = backend
-        self._step_cost = StepCost()
+        self._step_costs = StepCosts()
         self._prefill_beside_streams = SMALLEST_PREFILL
         self._answers: list[tuple[int, Answer]] = []
         self.pool = Pool(backend, saved_prompt_bytes)
@@ -50,8 +51,10 @@ class GenerationEngine:
 
     def submit(self, job: Job) -> None:
         job.reply.take_forced()
-        self._report(job)
-        if not job.reply.end:
+        if job.reply.end:
+            self._answers.append((job.call, job.accepted))
+            self._report(job)
+        else:
             self.admission.waiting.append(job)
 
     def cancel(self, call: int) -> None:
@@ -60,18 +63,20 @@ class GenerationEngine:
         for job in [job for job in self.admission.waiting if job.call == call]:
             self.admission.waiting.remove(job)
 
-    def step(self) -> list[tuple[int, Answer]]:
+    def step(self) -> Iterator[list[tuple[int, Answer]]]:
+        """Answers to send before computing, then after, so a crash fails only those begun."""
         for run in self.admission.running:
             self._shift(run.job, run)
         for job in islice(self.admission.waiting, self._backend.sequences * 2):
             self._shift(job, None)
         self.admission.preempt()
-        self.admission.admit()
+        if started := self.admission.admit():
+            yield [(job.call, job.accepted) for job in started]
         self._decode_an_image()
         if works := self._schedule():
             self._run(works)
         answers, self._answers = self._answers, []
-        return answers
+        yield answers
 
     def _shift(self, job: Job, run: Running | None) -> None:
         """When the window is full, forget half of what follows the kept tokens."""
@@ -144,8 +149,8 @@ class GenerationEngine:
         guess = job.drafter.guess(job.transcript.tokens)
         # A step's width changes its logits slightly, so with a seed it must not depend on timing.
         is_seeded = job.request.sampling.seed >= 0
-        cost = TYPICAL_TOKEN_COST if is_seeded else self._step_cost.token_cost
-        draft = list(guess.tokens[: min(most, worthwhile(guess, cost, width))])
+        cost = typical_cost if is_seeded else self._step_costs.of
+        draft = list(guess.tokens[: worthwhile(guess.chances[:most], cost, width)])
         draft = draft[: job.reply.count_possible(draft)]
         job.drafted += len(draft)
         return draft
@@ -171,7 +176,7 @@ class GenerationEngine:
 
     def _learn_cost(self, width: int, outputs: int, seconds: float) -> None:
         if width == outputs:
-            self._step_cost.record(width, seconds)
+            self._step_costs.record(width, seconds)
         elif width >= SMALLEST_PREFILL:
             self._prefill_beside_streams = max(
                 SMALLEST_PREFILL, int(PREFILL_SECONDS * width / seconds)

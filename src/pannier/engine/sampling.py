@@ -1,10 +1,15 @@
 """Choosing a token from a row of logits, in llama.cpp's order of filters.
 
-Nothing here sorts or exponentiates the whole vocabulary unless the options demand it.
+Nothing here sorts or exponentiates the whole vocabulary unless the options demand it. A step on
+the CPU empties the caches, and a NumPy call then costs 10 to 20 µs, so short lists stay in Python.
 """
 
+import math
 import random
+from bisect import bisect_left, bisect_right
 from collections import Counter
+from itertools import accumulate
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -28,15 +33,16 @@ def top_indices(values: Floats, count: int) -> Ids:
     """Indices of the largest values, largest first."""
     columns = len(values) // _FOLDS
     if count * 4 <= columns:
-        # The winners lie in the columns with the largest maxima, which one fast pass finds.
-        folded = values[: columns * _FOLDS].reshape(_FOLDS, columns)
-        best = np.argpartition(folded.max(axis=0), -count)[-count:]
-        in_best = (best + columns * np.arange(_FOLDS)[:, None]).ravel()
-        candidates = np.concatenate([in_best, np.arange(columns * _FOLDS, len(values))])
-    else:
-        candidates = np.arange(len(values))
-    if count < len(candidates):
-        candidates = candidates[np.argpartition(values[candidates], -count)[-count:]]
+        # One fast pass gives each column's maximum. No winner is below the count-th of those.
+        maxima = np.maximum.reduce(values[: columns * _FOLDS].reshape(_FOLDS, columns))
+        maxima.partition(-count)
+        candidates = (values >= maxima[-count]).nonzero()[0]
+        # NaN leaves too few, and many equal values too many to sort.
+        if count <= len(candidates) <= columns:
+            return candidates[(-values[candidates]).argsort(kind="stable")[:count]]
+    candidates = np.arange(len(values))
+    if count < len(values):
+        candidates = np.argpartition(values, -count)[-count:]
     return candidates[np.lexsort((candidates, -values[candidates]))]
 
 
@@ -67,31 +73,27 @@ class Sampler:
     def __init__(self, options: Sampling) -> None:
         self._options = options = _bounded(options)
         self._random = random.Random(options.seed if options.seed >= 0 else None)
-        self._biased = np.array(list(options.logit_bias), np.intp)
-        self._biases = np.array(list(options.logit_bias.values()), np.float32)
+        self._has_penalties = bool(options.repeat_last_n) and any(
+            (options.repeat_penalty - 1, options.presence_penalty, options.frequency_penalty)
+        )
+        self._log_min_p = math.log(min(options.min_p, 1)) if options.min_p > 0 else -math.inf
         self.is_greedy = options.temperature <= 0 or options.top_k == 1
 
     def adjust(self, logits: Floats, history: Tokens) -> None:
         """Apply biases and penalties in place, touching only the tokens they name."""
         options = self._options
-        if len(self._biased):
-            logits[self._biased] += self._biases
-        penalties = (
-            options.repeat_penalty - 1,
-            options.presence_penalty,
-            options.frequency_penalty,
-        )
-        if not options.repeat_last_n or not any(penalties):
+        values: Any = logits.data
+        for token, bias in options.logit_bias.items():
+            values[token] += bias
+        if not self._has_penalties:
             return
-        counts = Counter(
-            history[-options.repeat_last_n :] if options.repeat_last_n > 0 else history
-        )
-        recent = [token for token in counts if token >= 0]
-        values = logits[recent]
-        values *= np.where(values > 0, 1 / options.repeat_penalty, options.repeat_penalty)
-        if options.frequency_penalty:
-            values -= options.frequency_penalty * np.array([counts[token] for token in recent])
-        logits[recent] = values - options.presence_penalty
+        recent = history[-options.repeat_last_n :] if options.repeat_last_n > 0 else history
+        repeat, frequency = options.repeat_penalty, options.frequency_penalty
+        for token, count in Counter(recent).items():
+            if token >= 0:
+                value = values[token]
+                value = value / repeat if value > 0 else value * repeat
+                values[token] = value - frequency * count - options.presence_penalty
 
     def choose(self, logits: Floats, allowed: Mask | None = None) -> int:
         """Draw exactly once, so that a seed gives the same reply however steps are grouped."""
@@ -106,29 +108,38 @@ class Sampler:
     def _draw(self, logits: Floats) -> int:
         if self.is_greedy:
             return int(logits.argmax())
-        ids = self._survivors(logits)
-        values = logits[ids].astype(np.float64)
-        cumulative = np.exp((values - values.max()) / self._options.temperature).cumsum()
-        index = cumulative.searchsorted(self._random.random() * cumulative[-1], side="right")
-        return int(ids[min(index, len(ids) - 1)])
-
-    def _survivors(self, logits: Floats) -> Ids:
         options = self._options
         if options.top_k > 0 or options.typical_p < 1:
             ids = top_indices(logits, options.top_k if options.top_k > 0 else len(logits))
             if options.typical_p < 1:
                 ids = ids[_typical(_softmax(logits[ids]), options.typical_p)]
-            if options.top_p < 1:
-                ids = ids[: _softmax(logits[ids]).cumsum().searchsorted(options.top_p) + 1]
+            top_p = options.top_p
         elif options.top_p < 1:
-            ids = _nucleus(logits, options.top_p)
+            ids, top_p = _nucleus(logits, options.top_p), 1
         else:
-            ids = np.arange(len(logits))
-        if options.min_p > 0:
-            values = logits[ids]
-            # Negated so that NaN survives, for the caller to report.
-            ids = ids[~(values < values.max() + np.log(min(options.min_p, 1)))]
-        return ids
+            return self._draw_unsorted(logits)
+        return int(ids[self._draw_sorted(logits[ids].tolist(), top_p)])
+
+    def _draw_sorted(self, values: list[float], top_p: float) -> int:
+        best, temperature = values[0], self._options.temperature
+        if not math.isfinite(best):
+            return 0
+        if top_p < 1:
+            mass = list(accumulate([math.exp(value - best) for value in values]))
+            values = values[: bisect_left(mass, top_p * mass[-1]) + 1]
+        least = best + self._log_min_p
+        mass = list(
+            accumulate([math.exp((v - best) / temperature) for v in values if not v < least])
+        )
+        return min(bisect_right(mass, self._random.random() * mass[-1]), len(mass) - 1)
+
+    def _draw_unsorted(self, logits: Floats) -> int:
+        gaps = (logits - logits.max()).astype(np.float64)
+        gaps[gaps < self._log_min_p] = -np.inf
+        mass = np.exp(gaps / self._options.temperature).cumsum()
+        if not math.isfinite(mass[-1]):
+            return int(logits.argmax())
+        return int(mass.searchsorted(self._random.random() * mass[-1], side="right"))
 
 
 def _softmax(logits: Floats) -> Weights:

@@ -4,8 +4,6 @@ import ctypes
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-import numpy as np
-
 from pannier.core.errors import PannierError
 from pannier.core.footprint import Shape
 from pannier.native.library import llama, log
@@ -83,36 +81,31 @@ def _parameters(model: Model, shape: Shape, threads: int) -> Any:
 
 
 class _Batch:
-    """llama.cpp's array batch, over NumPy arrays that are filled a span at a time."""
+    """llama.cpp's array batch."""
 
     def __init__(self, size: int, sequences: int) -> None:
-        self._tokens, self._positions = np.zeros(size, np.int32), np.zeros(size, np.int32)
-        self._outputs = np.zeros(size, np.int8)
-        self._ones, self._steps = np.ones(size, np.int32), np.arange(size, dtype=np.int32)
-        self._ids = np.arange(sequences, dtype=np.int32)
-        self._first_id: int = self._ids.ctypes.data
+        integer = ctypes.c_int32
+        self._tokens, self._positions = (integer * size)(), (integer * size)()
+        self._outputs = (ctypes.c_int8 * size)()
+        self._ids = [integer(sequence) for sequence in range(sequences)]
         # One more, as the array of pointers ends with NULL.
-        self._id_pointers = np.zeros(size + 1, np.uintp)
-        self._struct = llama.llama_batch()
-        arrays: dict[str, Any] = {
-            "token": self._tokens,
-            "pos": self._positions,
-            "n_seq_id": self._ones,
-            "seq_id": self._id_pointers,
-            "logits": self._outputs,
-        }
-        for name, kind in llama.llama_batch._fields_:
-            if name in arrays:
-                setattr(self._struct, name, arrays[name].ctypes.data_as(kind))
+        self._id_pointers = (ctypes.c_size_t * (size + 1))()
+        self._struct = llama.llama_batch(
+            token=self._tokens,
+            pos=self._positions,
+            n_seq_id=(integer * size)(*[1] * size),
+            seq_id=ctypes.cast(self._id_pointers, ctypes.POINTER(ctypes.POINTER(integer))),
+            logits=self._outputs,
+        )
 
     def fill(self, spans: Sequence[Span]) -> Any:
         end = 0
         for span in spans:
-            start, end = end, end + len(span.tokens)
+            count = len(span.tokens)
+            start, end = end, end + count
             self._tokens[start:end] = span.tokens
-            self._positions[start:end] = self._steps[: end - start] + span.position
-            self._id_pointers[start:end] = self._first_id + span.sequence * self._ids.itemsize
-            self._outputs[start:end] = 0
-            self._outputs[end - span.outputs : end] = 1
+            self._positions[start:end] = range(span.position, span.position + count)
+            self._id_pointers[start:end] = [ctypes.addressof(self._ids[span.sequence])] * count
+            self._outputs[start:end] = [0] * (count - span.outputs) + [1] * span.outputs
         self._struct.n_tokens = end
         return self._struct

@@ -1,6 +1,7 @@
 """A context that generates text: the engine's backend."""
 
 import ctypes
+import functools
 import mmap
 import sys
 from collections.abc import Sequence
@@ -12,11 +13,21 @@ import numpy.typing as npt
 from pannier.core.errors import PannierError
 from pannier.core.footprint import Shape
 from pannier.native.context import Context, Span
-from pannier.native.library import llama
+from pannier.native.library import POINTER, bind, llama
 from pannier.native.model import Model
 
 _WHOLE, _PARTIAL_ONLY = 0, 1
 _PRIVATE: dict[str, Any] = {} if sys.platform == "win32" else {"flags": mmap.MAP_PRIVATE}
+
+
+_get_logits = bind("llama_get_logits", POINTER, POINTER)
+
+
+@functools.lru_cache(maxsize=32)
+def _matrix(address: int, rows: int, width: int) -> npt.NDArray[np.float32]:
+    """The output buffer seldom moves, so the same few views serve every step."""
+    floats = (ctypes.c_float * (rows * width)).from_address(address)
+    return np.frombuffer(memoryview(floats), np.float32).reshape(rows, width)
 
 
 class Decoder(Context):
@@ -37,9 +48,7 @@ class Decoder(Context):
         if not rows:
             llama.llama_synchronize(self.handle)
             return np.empty((0, width), np.float32)
-        address = ctypes.addressof(llama.llama_get_logits(self.handle).contents)
-        floats = (ctypes.c_float * (rows * width)).from_address(address)
-        return np.frombuffer(memoryview(floats), np.float32).reshape(rows, width)
+        return _matrix(_get_logits(self.handle), rows, width)
 
     def trim(self, sequence: int, position: int) -> None:
         if not llama.llama_memory_seq_rm(self.memory, sequence, position, -1):

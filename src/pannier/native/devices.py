@@ -40,7 +40,7 @@ def local_gpus() -> dict[str, int]:
 def rpc_procedure(name: str, result: Any, *arguments: Any) -> Any:
     if not (registry := _registry(b"RPC")):
         raise PannierError(
-            "this build of llama.cpp has no RPC; reinstall with CMAKE_ARGS=-DGGML_RPC=ON"
+            "this build of llama.cpp has no RPC; from the checkout, run: make install"
         )
     return ctypes.CFUNCTYPE(result, *arguments)(_procedure(registry, name.encode()))
 

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
 _CONTROL, _USER_DEFINED = 1 << 3, 1 << 4
-_PIECE_BYTES = 64
+_PieceBuffer = ctypes.c_char * 64
 _BYTE_PAIRS = 2
 # llama.cpp finds words with std::regex, which recurses for each character of a match, and so
 # overflows the stack on a run of some tens of thousands.
@@ -64,7 +64,7 @@ class Vocabulary:
         return tokens
 
     def piece(self, token: int) -> bytes:
-        buffer = ctypes.create_string_buffer(_PIECE_BYTES)
+        buffer: Any = _PieceBuffer()
         while (
             size := llama.llama_token_to_piece(self._handle, token, buffer, len(buffer), 0, True)
         ) < 0:

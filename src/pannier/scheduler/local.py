@@ -28,8 +28,9 @@ _LINE_LENGTH = 300
 _ENVIRONMENT = {
     # NumPy's thread pool would only compete with llama.cpp's.
     "OPENBLAS_NUM_THREADS": "1",
-    # OpenMP's default wait spins for milliseconds, which is ruinous when a core is shared.
-    "GOMP_SPINCOUNT": "3000",
+    # Long enough that threads stay awake between steps: sleeping there cost 5% of decoding speed.
+    # A third of OpenMP's default, as each spin is wasted when another program has the next core.
+    "GOMP_SPINCOUNT": "100000",
     # One heap, with a fixed size above which blocks go back to the system: memory stays flat.
     "MALLOC_ARENA_MAX": "1",
     "MALLOC_MMAP_THRESHOLD_": str(2 << 20),

@@ -12,6 +12,7 @@ from pannier.core.errors import PannierError
 from pannier.core.events import Delta, Done, Logprob, Notice, Started, TextEvent
 from pannier.core.limits import UNREAD_CHUNKS
 from pannier.core.requests import Completion, TextRequest
+from pannier.scheduler.link import WorkerDiedError
 from pannier.scheduler.resident import Demand, Resident
 from pannier.scheduler.scheduler import Scheduler
 from pannier.service.demands import load_notices
@@ -32,6 +33,7 @@ class TextRun:
     prompter: Prompter
     notices: tuple[Notice, ...]
     started_ns: int
+    _is_waiting: bool = False
 
     async def events(self, scheduler: Scheduler) -> AsyncGenerator[TextEvent, None]:
         """The model works in a task of its own, so a slow reader does not keep it loaded."""
@@ -55,8 +57,18 @@ class TextRun:
 
     async def _run(self, scheduler: Scheduler, emit: Emit) -> None:
         prompt = await self.prompter.whole()
+        try:
+            await self._attempt(scheduler, prompt, emit)
+        except WorkerDiedError:
+            # A request that was only waiting for a slot had no part in it, and has lost nothing.
+            if not self._is_waiting:
+                raise
+            await self._attempt(scheduler, prompt, emit)
+
+    async def _attempt(self, scheduler: Scheduler, prompt: Prompt, emit: Emit) -> None:
         demand = replace(self.demand, needs_projector=bool(prompt.images))
         async with scheduler.lease(demand, prompt.text) as resident:
+            self._is_waiting = True
             load_ns = time.perf_counter_ns() - self.started_ns
             limit = resident.context_for(demand)
 
@@ -64,8 +76,8 @@ class TextRun:
                 return len(await self._tokens(resident, text, as_prompt=True))
 
             prompt, dropped = await self.prompter.shortened(prompt, limit, count)
-            self.notices += load_notices(demand, resident) + dropped
-            finished, text = await self._generate(resident, prompt, limit, emit)
+            notices = load_notices(demand, resident) + dropped
+            finished, text = await self._generate(resident, prompt, limit, notices, emit)
             given, context = self.request.input, None
             if isinstance(given, Completion) and given.return_context and not given.raw:
                 context = tuple(await self._tokens(resident, prompt.text + text, as_prompt=False))
@@ -75,7 +87,12 @@ class TextRun:
         emit(Done(finished.reason, finished.usage, load_ns, total_ns, *ending))
 
     async def _generate(
-        self, resident: Resident, prompt: Prompt, limit: int, emit: Emit
+        self,
+        resident: Resident,
+        prompt: Prompt,
+        limit: int,
+        notices: tuple[Notice, ...],
+        emit: Emit,
     ) -> tuple[m.Finished, str]:
         parser, pieces = prompt.reply.parser, []
         # Those of text that the parser is still holding back.
@@ -83,7 +100,8 @@ class TextRun:
         with resident.link.call(self._question(prompt, limit)) as call:
             while not isinstance(answer := await call.next(), m.Finished):
                 if isinstance(answer, m.Accepted):
-                    self.notices += answer.warnings
+                    self._is_waiting = False
+                    self.notices += notices + answer.warnings
                     emit(Started(answer.prompt_tokens, self.notices))
                 elif isinstance(answer, m.Output):
                     pieces.append(answer.text)

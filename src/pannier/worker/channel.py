@@ -3,9 +3,12 @@
 import os
 import sys
 import threading
+import time
 from collections.abc import Iterable, Iterator
 
-from pannier.core.messages import FRAME_LENGTH, Answer, Question, decode_question, frame
+from pannier.core.messages import FRAME_LENGTH, Answer, Output, Question, decode_question, frame
+
+BURST_SECONDS = 0.05
 
 
 class Channel:
@@ -31,3 +34,30 @@ class Channel:
             with self._sending:
                 self._output.write(data)
                 self._output.flush()
+
+
+class Bursts:
+    """Sends a fast model's text a few tokens at a time, each still a chunk of its own.
+
+    Waking the server and its client costs more than the work they then do, on the model's cores.
+    """
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._held: list[tuple[int, Answer]] = []
+        self._last_step = self._deadline = 0.0
+
+    def add(self, answers: list[tuple[int, Answer]]) -> None:
+        """Hold text back only if the next step should end in time. Anything else goes at once."""
+        now = time.perf_counter()
+        next_step, self._last_step = 2 * now - self._last_step, now
+        self._held += answers
+        is_text = all(isinstance(answer, Output) for _, answer in answers)
+        if not is_text or next_step > self._deadline:
+            self.flush()
+            # What follows a request's start is its first token, which must not wait.
+            self._deadline = now + BURST_SECONDS if answers and is_text else 0
+
+    def flush(self) -> None:
+        self._channel.send(self._held)
+        self._held.clear()

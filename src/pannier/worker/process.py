@@ -17,7 +17,7 @@ from queue import SimpleQueue
 
 from pannier.core import messages as m
 from pannier.core.errors import PannierError
-from pannier.worker.channel import Channel
+from pannier.worker.channel import Bursts, Channel
 from pannier.worker.loaded import Embedder, Generator, load
 from pannier.worker.surveyor import Surveyor
 
@@ -65,11 +65,14 @@ class Worker:
             del question
 
     def _work(self) -> None:
+        bursts = Bursts(self._channel)
         while True:
             engine = self._loaded.engine if self._loaded else None
             if engine and engine.has_work and self._to_run.empty():
-                self._channel.send(engine.step())
+                for answers in engine.step():
+                    bursts.add(answers)
             else:
+                bursts.flush()
                 self._is_working = not self._to_run.empty()
                 call, task = self._to_run.get()
                 self._is_working = True
@@ -98,9 +101,7 @@ class Worker:
             case m.Tokenize() | m.Detokenize() if loaded:
                 return loaded.translate(question)
             case m.Generate() if isinstance(loaded, Generator):
-                job = loaded.prepare(call, question)
-                self._channel.send([(call, job.accepted)])
-                task = functools.partial(loaded.engine.submit, job)
+                task = functools.partial(loaded.engine.submit, loaded.prepare(call, question))
             case m.Embed() if isinstance(loaded, Embedder):
                 task = functools.partial(loaded.engine.submit, loaded.prepare(call, question))
             case m.Cancel():
