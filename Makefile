@@ -40,8 +40,11 @@ install: .tools/uv.toml | $(UV)
 		python -c 'import llama_cpp'
 	$(UV) tool install --force --config-file $< --reinstall-package pannier $(BUILD) '$(FROM)'
 
+# The tests start hundreds of processes, each of which would compile the package if Python is told
+# not to write bytecode.
 setup: | $(UV)
 	$(UV) sync --inexact --all-extras $(BUILD)
+	$(BIN)/python -m compileall -q src
 
 uv: | $(UV)
 

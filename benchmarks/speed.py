@@ -12,8 +12,9 @@ from statistics import median
 from benchmarks import peers, workloads
 from benchmarks.chart import draw
 from benchmarks.report import hardware, table
-from tests.support.models import weights_path
+from tests.support.models import create, weights_path
 from tests.support.reference import REFERENCE, copy_store
+from tests.support.server import pannier_server
 
 # Title, unit, and the least ratio to Ollama's and to llama-server's defaults.
 WORKLOADS = {
@@ -22,6 +23,7 @@ WORKLOADS = {
     "eight_clients": ("8 clients", "tokens/s", 1.6, 0.97),
     "classify": ("Classifying by schema", "texts/s", 3, 2),
     "rewrite": ("Rewriting a function", "tokens/s", 1.2, 1.1),
+    "rewrite_imported": ("Rewriting, on Pannier's import", "tokens/s", None, None),
     "take_turns": ("3 conversations in turn", "first tokens/s", 10, None),
     "embed": ("Embedding 256 texts", "texts/s", 1.5, None),
     "swap": ("Swapping two models", "first tokens/s", 2, None),
@@ -43,8 +45,18 @@ def launchers(workload, store, home, llama_server):
         yield "llama-server, tuned", peers.llama_server(*arguments, *LLAMA_SERVER_TUNING)
 
 
-def measure(workload, store, home, arguments):
+def store_for(workload, home):
+    store = copy_store(REFERENCE / "store", home / "store")
+    if workload == "rewrite_imported":
+        # With the wrong pre-tokenizer of Ollama's import, the model cannot copy code exactly.
+        with pannier_server(store, home) as server:
+            create(server, peers.MODEL, REFERENCE / "hf/SmolLM2-360M-Instruct", quantize="q8_0")
+    return store
+
+
+def measure(workload, home, arguments):
     """Fresh servers, which then take turns: only one works at any moment."""
+    store, run = store_for(workload, home), getattr(workloads, workload.removesuffix("_imported"))
     with contextlib.ExitStack() as stack:
         running = {
             name: stack.enter_context(launcher)
@@ -59,7 +71,7 @@ def measure(workload, store, home, arguments):
         for number in range(arguments.rounds):
             first = number % len(names)
             for name in names[first:] + names[:first]:
-                rates[name].append(getattr(workloads, workload)(running[name], number))
+                rates[name].append(run(running[name], number))
     return rates
 
 
@@ -95,13 +107,12 @@ def main():
     results = (
         json.loads(arguments.json.read_text()) if arguments.json and arguments.json.exists() else {}
     )
-    with tempfile.TemporaryDirectory() as scratch:
-        store = copy_store(REFERENCE / "store", Path(scratch) / "store")
-        for workload in arguments.workloads:
-            results[workload] = measure(workload, store, Path(scratch), arguments)
-            print(workload, results[workload], file=sys.stderr, flush=True)
-            if arguments.json:
-                arguments.json.write_text(json.dumps(results))
+    for workload in arguments.workloads:
+        with tempfile.TemporaryDirectory() as scratch:
+            results[workload] = measure(workload, Path(scratch), arguments)
+        print(workload, results[workload], file=sys.stderr, flush=True)
+        if arguments.json:
+            arguments.json.write_text(json.dumps(results))
     results = {workload: results[workload] for workload in WORKLOADS if workload in results}
     rows = [
         [", ".join(WORKLOADS[name][:2]), *(cell(name, rates, peer) for peer in PEERS)]

@@ -6,7 +6,7 @@ from pannier.core.options import CacheType
 from pannier.core.plan import HOST
 
 # The most tokens guessed ahead in one step, over all requests. Each costs a row of logits.
-MAX_DRAFT = 8
+MAX_DRAFT = 15
 
 
 class Facts(msgspec.Struct, frozen=True):

@@ -74,7 +74,8 @@ def _after_longest_repeat(tokens: Tokens) -> tuple[int, list[int]]:
 
 def typical_cost(width: int) -> float:
     """In one-token steps. On two CPU cores, 2, 4 and 8 tokens cost about 2, 3 and 4."""
-    return 1 + 0.9 * math.log2(width)
+    # The kernels work in tiles of four tokens, and a part of a tile costs no less than a whole.
+    return 1 + 0.9 * math.log2(width if width <= 2 else -(-width // 4) * 4)
 
 
 class StepCosts:

@@ -36,7 +36,7 @@ def top_indices(values: Floats, count: int) -> Ids:
         # One fast pass gives each column's maximum. No winner is below the count-th of those.
         maxima = np.maximum.reduce(values[: columns * _FOLDS].reshape(_FOLDS, columns))
         maxima.partition(-count)
-        candidates = (values >= maxima[-count]).nonzero()[0]
+        candidates: Ids = (values >= maxima[-count]).nonzero()[0]
         # NaN leaves too few, and many equal values too many to sort.
         if count <= len(candidates) <= columns:
             return candidates[(-values[candidates]).argsort(kind="stable")[:count]]

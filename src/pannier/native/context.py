@@ -85,11 +85,12 @@ class _Batch:
 
     def __init__(self, size: int, sequences: int) -> None:
         integer = ctypes.c_int32
-        self._tokens, self._positions = (integer * size)(), (integer * size)()
-        self._outputs = (ctypes.c_int8 * size)()
+        self._tokens: Any = (integer * size)()
+        self._positions: Any = (integer * size)()
+        self._outputs: Any = (ctypes.c_int8 * size)()
         self._ids = [integer(sequence) for sequence in range(sequences)]
         # One more, as the array of pointers ends with NULL.
-        self._id_pointers = (ctypes.c_size_t * (size + 1))()
+        self._id_pointers: Any = (ctypes.c_size_t * (size + 1))()
         self._struct = llama.llama_batch(
             token=self._tokens,
             pos=self._positions,

@@ -64,7 +64,7 @@ class Vocabulary:
         return tokens
 
     def piece(self, token: int) -> bytes:
-        buffer: Any = _PieceBuffer()
+        buffer = _PieceBuffer()
         while (
             size := llama.llama_token_to_piece(self._handle, token, buffer, len(buffer), 0, True)
         ) < 0:
