@@ -1,8 +1,13 @@
+import signal
+
 import pytest
 
 from tests.support.models import real_store
 from tests.support.reference import copy_store
 from tests.support.server import pannier_server
+
+# A shell starts background jobs with SIGINT ignored, which the commands under test would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
