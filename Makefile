@@ -19,7 +19,7 @@ demo: | $(UV)
 	$(BIN)/pannier run hf.co/HuggingFaceTB/SmolLM2-360M-Instruct "Why is the sky blue?"
 
 test: setup
-	$(BIN)/pytest tests
+	$(BIN)/pytest tests -m "not slow"
 
 lint: setup
 	$(BIN)/ruff check .
@@ -28,6 +28,7 @@ lint: setup
 	$(BIN)/lint-imports
 
 checks: setup
+	$(BIN)/pytest tests -m slow
 	$(BIN)/pytest checks
 
 bench: setup

@@ -35,6 +35,7 @@ def test_logs_follow_across_rotation_and_truncation(alone, log):
         assert (command.wait(), command.stderr.read()) == (130, b"")
 
 
+@pytest.mark.slow
 def test_doctor_recalls_a_failure_after_a_restart_without_prompts_or_keys(
     shell, own_store, tmp_path
 ):

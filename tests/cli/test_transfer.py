@@ -1,8 +1,11 @@
 import json
 
+import pytest
+
 from tests.support.fake_registry import FakeRegistry
 
 
+@pytest.mark.slow
 def test_a_pushed_model_is_planned_from_afar_and_pulled_by_run(pannier):
     with FakeRegistry() as registry:
         name = f"{registry.address}/us/embedder"

@@ -79,6 +79,7 @@ def test_an_unknown_architecture_and_a_truncated_file_give_one_line(own_store, t
         assert (status, "pull" in message) == (500, True)
 
 
+@pytest.mark.slow
 def test_a_nan_in_an_embedder_is_an_error_naming_model_and_input(own_store, tmp_path):
     """Case E4."""
     damaged = tmp_path / "damaged"

@@ -34,6 +34,7 @@ def codes(reply):
     return [warning["code"] for warning in reply.get("warnings", [])]
 
 
+@pytest.mark.slow
 def test_models_cycled_ten_times_are_placed_as_on_a_fresh_server(tiny_store, tmp_path, nodes):
     sizes = (26, 16, 11)
     with with_devices(tiny_store, tmp_path, nodes, sizes) as server:
