@@ -117,7 +117,7 @@ class FakeMachine:
         self.ram = int(ram * GIB)
         self.vram = {f"GPU{n}": int(size * GIB) for n, size in enumerate(vram)}
         self.workers, self.loads = [], []
-        self.peak = 0
+        self.peak = self.held_by_chores = 0
         # Faults: memory that a device reports free but will not give, and frees that come late.
         self.unusable, self.release_seconds = 0, 0
         # Last words of a worker that dies of a failed allocation, instead of reporting it.
@@ -143,7 +143,8 @@ class FakeMachine:
 
     def note_peak(self):
         """As if every worker had filled its cache of saved prompts."""
-        self.peak = max(self.peak, sum(w.allocated["host"] + w.saved_bytes for w in self.workers))
+        held = sum(w.allocated["host"] + w.saved_bytes for w in self.workers)
+        self.peak = max(self.peak, held + self.held_by_chores)
 
     def exited(self, worker):
         self.workers.remove(worker)
@@ -207,6 +208,23 @@ class Client:
         self.release()
         await self.task
         return self.resident
+
+
+class Chore(Client):
+    """A conversion that fills the GiB it asked for, until told to finish."""
+
+    missing = None
+
+    async def _run(self, scheduler, wanted):
+        (station,), size = await scheduler.stations.current(), int(wanted * GIB)
+        async with scheduler.chores.room_for(station, "a chore", size) as self.missing:
+            station.machine.held_by_chores += size
+            station.machine.note_peak()
+            self.running.set()
+            try:
+                await self._finish.wait()
+            finally:
+                station.machine.held_by_chores -= size
 
 
 async def use(scheduler, wanted):

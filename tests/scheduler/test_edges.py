@@ -9,11 +9,9 @@ import pytest
 from pannier.core import messages as m
 from pannier.core.errors import BusyError, RefusalError
 from pannier.core.plan import ImaginedMachine
-from pannier.core.settings import Settings
 from pannier.core.sizes import GIB
 from pannier.scheduler import dry_runs, nodes
-from pannier.scheduler.link import Link, WorkerDiedError
-from pannier.scheduler.local import LocalMachine
+from pannier.scheduler.link import WorkerDiedError
 from pannier.service.demands import load_notices
 from tests.scheduler.fakes import Client, FakeMachine, FakeWorker, demand, scheduling, use
 from tests.scheduler.test_policies import names, run, settle
@@ -207,16 +205,3 @@ async def test_a_node_that_says_nothing_is_left_out_and_reported(tmp_path, monke
             frozen.listen()
             await use(scheduler, demand("a"))
             assert f"node {node} does not answer" in scheduler.journal.incidents[0].text
-
-
-@run
-async def test_what_the_quantizer_holds_counts_against_the_memory_limit(tmp_path):
-    machine = LocalMachine(Settings(cache=tmp_path, memory_limit=64 * GIB))
-    before = (await machine.memory_limits())[-1].value
-    link = Link(await machine.spawn_helper(), 60)
-    try:
-        await link.ask(m.Ping(), m.Pong)
-        held = (await link.process.resident()).anonymous
-        assert before - (await machine.memory_limits())[-1].value > held / 2
-    finally:
-        await link.stop()

@@ -11,7 +11,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from pannier.core.errors import BusyError, RefusalError
 from pannier.scheduler.link import WorkerDiedError
-from tests.scheduler.fakes import MODELS, Client, FakeMachine, demand, scheduling
+from tests.scheduler.fakes import MODELS, Chore, Client, FakeMachine, demand, scheduling
 
 NAMES = st.sampled_from(sorted(MODELS))
 INDEX = st.integers(0, 100)
@@ -51,6 +51,10 @@ class Traffic(RuleBasedStateMachine):
     )
     def request(self, name, **wanted):
         self.act(lambda: self.clients.append(Client(self.scheduler, demand(name, **wanted))))
+
+    @rule(size=st.sampled_from([0.5, 3]))
+    def convert(self, size):
+        self.act(lambda: self.clients.append(Chore(self.scheduler, size)))
 
     @rule(index=INDEX)
     def finish(self, index):

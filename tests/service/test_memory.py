@@ -19,9 +19,10 @@ from pannier.scheduler.local import LocalMachine
 from pannier.scheduler.resident import Demand
 from pannier.scheduler.scheduler import Scheduler
 from tests.engine.rig import files_of
+from tests.support.checkpoints import SMOL, checkpoint
 from tests.support.footprints import family, footprint, is_gone, peak_of
 from tests.support.machine_trees import ARC, cgroup_v2, meminfo, write_tree
-from tests.support.models import weights_path
+from tests.support.models import create, weights_path
 from tests.support.server import pannier_server
 
 
@@ -80,6 +81,7 @@ def test_under_a_limit_a_load_is_refused_beforehand_or_stays_within_it(tiny_stor
         assert [warning["code"] for warning in forced["warnings"]] == ["over_budget"]
 
 
+@pytest.mark.slow
 def test_with_room_for_one_the_old_worker_has_gone_before_the_new_one_answers(tiny_store, tmp_path):
     limit = limit_leaving(tiny_store, tmp_path, "a", 1.5)
     with pannier_server(tiny_store, tmp_path, PANNIER_MEMORY_LIMIT=limit) as server:
@@ -94,6 +96,18 @@ def test_with_room_for_one_the_old_worker_has_gone_before_the_new_one_answers(ti
         assert peak[0] <= limit
         assert plan(server, "a")["evicts"] == ["b:latest"]
         assert "eviction a:latest: to make room for b:latest" in server.log()
+
+
+@pytest.mark.slow
+def test_an_import_makes_room_for_itself_and_stays_within_the_limit(own_store, tmp_path):
+    limit = limit_leaving(own_store, tmp_path, "smol", 1.1)
+    with pannier_server(own_store, tmp_path, PANNIER_MEMORY_LIMIT=limit) as server:
+        server.generate("smol", "hi", keep_alive=-1)
+        with peak_of(lambda: family(server.pid), seconds=0.01) as peak:
+            create(server, "again", checkpoint(SMOL), quantize="q8_0")
+        assert peak[0] <= limit
+        assert "eviction smol:latest: to make room for converting a checkpoint" in server.log()
+        assert server.generate("again", "hi")["done"]
 
 
 @pytest.mark.parametrize(
@@ -134,6 +148,7 @@ def test_threads_follow_the_servers_affinity(tiny_store, tmp_path):
         os.sched_setaffinity(0, allowed)
 
 
+@pytest.mark.slow
 def test_varied_schemas_and_dropped_connections_leave_memory_flat(tiny_store, tmp_path):
     def ask(number):
         kind = {"enum": [f"{name}{number}" for name in "éïñ"]}

@@ -70,7 +70,7 @@ class Shelf:
         self.root = root
         self.quantized = []
         self.preflight = lambda name, files: None
-        self.library = Library(Settings(models=root, **settings), self._quantize, self._preflight)
+        self.library = Library(Settings(models=root, **settings), self, self._preflight)
 
     def __getattr__(self, name):
         def call(*args):
@@ -112,7 +112,10 @@ class Shelf:
     def work_files(self):
         return list(self.root.glob(".pannier/work/*"))
 
-    async def _quantize(self, source, destination, kind):
+    def room_for(self, title, size, report):
+        return contextlib.nullcontext()
+
+    async def quantize(self, source, destination, kind):
         self.quantized.append((source.name, kind))
         destination.write_bytes(gguf(99, 64, {"general.file_type": FILE_TYPES[kind]}))
 

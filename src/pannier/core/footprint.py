@@ -4,9 +4,12 @@ import msgspec
 
 from pannier.core.options import CacheType
 from pannier.core.plan import HOST
+from pannier.core.sizes import MIB
 
 # The most tokens guessed ahead in one step, over all requests. Each costs a row of logits.
 MAX_DRAFT = 15
+# Rows that the quantizer holds at once. llama.cpp's own default is 8 GiB.
+QUANTIZER_BUFFER = 16 * MIB
 
 
 class Facts(msgspec.Struct, frozen=True):

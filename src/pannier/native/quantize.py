@@ -4,6 +4,7 @@ import ctypes
 import os
 
 from pannier.core.errors import BadRequestError, PannierError
+from pannier.core.footprint import QUANTIZER_BUFFER
 from pannier.core.messages import Quantize
 from pannier.native.library import llama, log
 
@@ -15,6 +16,7 @@ def quantize(request: Quantize) -> None:
         raise BadRequestError(f"{request.file_type} is not a quantization; try Q8_0 or Q4_K_M")
     parameters = llama.llama_model_quantize_default_params()
     parameters.ftype, parameters.nthread = file_type, request.threads
+    parameters.max_buf_size = QUANTIZER_BUFFER
     llama.llama_backend_init()
     log.clear()
     paths = os.fsencode(request.source), os.fsencode(request.destination)

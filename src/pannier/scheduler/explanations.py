@@ -102,4 +102,6 @@ def _machine_notes(placed: Placed, station: Station | None) -> Iterator[str]:
         f"host memory is bound by {limit.source}: {limit.detail}; {held_back} more is held "
         "back for a spare worker and grammars"
     )
+    if chores := sum(station.set_aside.values()):
+        yield f"{format_size(chores)} is in use until a conversion or quantization ends"
     yield from station.warnings

@@ -60,8 +60,11 @@ class Loader:
                 text = f"{refusal}. Less is available than was reported, since: {failure.error}"
                 raise RefusalError(text, refusal.plan) from None
 
-    async def evict(self, victims: Sequence[Resident], demand: Demand, is_wanted: IsWanted) -> bool:
+    async def evict(
+        self, victims: Sequence[Resident], cause: Demand | str, is_wanted: IsWanted
+    ) -> bool:
         """Let the victims finish what they have, then end them. False if called off."""
+        name = cause.name if isinstance(cause, Demand) else cause
         for victim in victims:
             victim.is_draining = True
         try:
@@ -72,7 +75,7 @@ class Loader:
         except TimeoutError:
             busy = ", ".join(victim.demand.name for victim in victims if victim.leases)
             raise BusyError(
-                f"{demand.name} needs the memory of {busy}, which was still answering after "
+                f"{name} needs the memory of {busy}, which was still answering after "
                 "OLLAMA_LOAD_TIMEOUT; try again, or raise that"
             ) from None
         finally:
@@ -81,10 +84,8 @@ class Loader:
         if not is_wanted():
             return False
         for victim in victims:
-            is_reload = victim.demand.is_same_model(demand)
-            reason = (
-                "to reload with other options" if is_reload else f"to make room for {demand.name}"
-            )
+            is_reload = isinstance(cause, Demand) and victim.demand.is_same_model(cause)
+            reason = "to reload with other options" if is_reload else f"to make room for {name}"
             self._table.stop_soon(victim, "unload" if is_reload else "eviction", reason)
         await self._table.until_gone(victims)
         return True

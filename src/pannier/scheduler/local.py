@@ -115,25 +115,18 @@ class LocalMachine:
     def __init__(self, settings: Settings, root: Path = Path("/")) -> None:
         self._settings, self._root = settings, root
         self._workers: list[LocalProcess] = []
-        self._helpers: list[LocalProcess] = []
 
     async def machines(self) -> Sequence[Machine]:
         return [self]
 
     async def close(self) -> None:
-        for process in self._workers + self._helpers:
+        for process in self._workers:
             process.kill()
             await process.wait()
 
     async def spawn(self) -> LocalProcess:
         process = await self._spawn()
         self._workers = [*_living(self._workers), process]
-        return process
-
-    async def spawn_helper(self) -> LocalProcess:
-        """A process that no plan covers, so what it holds counts as the server's."""
-        process = await self._spawn()
-        self._helpers = [*_living(self._helpers), process]
         return process
 
     async def _spawn(self) -> LocalProcess:
@@ -154,12 +147,11 @@ class LocalMachine:
         return files
 
     async def memory_limits(self) -> list[Limit]:
-        helpers = sum(usage.resident(process.pid).anonymous for process in _living(self._helpers))
         return host_limits(
             held_by_workers=sum(
                 usage.resident(process.pid).anonymous for process in _living(self._workers)
             ),
-            held_by_server=usage.resident(os.getpid()).total + helpers,
+            held_by_server=usage.resident(os.getpid()).total,
             cap=self._settings.memory_limit,
             root=self._root,
         )

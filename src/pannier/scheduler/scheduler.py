@@ -13,6 +13,7 @@ from pannier.core.files import ModelFiles
 from pannier.core.settings import Settings
 from pannier.scheduler import routing
 from pannier.scheduler.advisor import Advisor
+from pannier.scheduler.chores import Chores
 from pannier.scheduler.journal import Journal
 from pannier.scheduler.loader import Loader
 from pannier.scheduler.machines import Fleet
@@ -51,6 +52,7 @@ class Scheduler:
         self.stations = Stations(fleet, settings, self.journal)
         self.advisor = Advisor(settings, self.stations, self.table)
         self._loader = Loader(settings, self.stations, self.table, self.advisor, self.journal)
+        self.chores = Chores(self.table, self._loader, self.journal)
         self._queue: deque[_Waiter] = deque()
         self._next_repair = 0.0
         self._tasks: list[asyncio.Task[None]] = []
@@ -65,6 +67,7 @@ class Scheduler:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
+        self.chores.close()
         for waiter in list(self._queue):
             self._fail(waiter, BusyError("the server is shutting down; try again later"))
         for resident in list(self.table.residents):
@@ -162,8 +165,12 @@ class Scheduler:
 
     async def _serve(self) -> None:
         while True:
-            await self.table.until(lambda: bool(self._queue or self.table.vacated))
-            if self._queue:
+            await self.table.until(
+                lambda: self.chores.has_next or bool(self._queue or self.table.vacated)
+            )
+            if self.chores.has_next:
+                await self.chores.admit_next()
+            elif self._queue:
                 await self._take_turn(self._queue[0])
             else:
                 # The memory of a worker that left goes back to its neighbours' caches.

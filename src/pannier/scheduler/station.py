@@ -40,13 +40,19 @@ class Station:
         self.warnings: Sequence[str] = ()
         self.memory_limits: Sequence[Limit] = ()
         self.thread_limits: Sequence[Limit] = ()
-        # As last measured, with no model loaded.
-        self.room = Room(0)
+        # Host memory that running chores hold.
+        self.set_aside: dict[object, int] = {}
+        self._room = Room(0)
         self.dry_runs: DryRuns
 
     @property
     def threads(self) -> int:
         return binding(self.thread_limits).value
+
+    @property
+    def room(self) -> Room:
+        """As last measured, with no model loaded."""
+        return replace(self._room, host=max(0, self._room.host - sum(self.set_aside.values())))
 
     async def open(self) -> None:
         async with self._opening:
@@ -54,7 +60,9 @@ class Station:
                 probed = await self._probe()
                 self.thread_limits = await self.machine.thread_limits()
                 worker_bytes = -(-probed.idle_bytes // _WORKER_ROUNDING) * _WORKER_ROUNDING
-                self.room = replace(self.room, devices=self._spaces({}), worker_bytes=worker_bytes)
+                self._room = replace(
+                    self._room, devices=self._spaces({}), worker_bytes=worker_bytes
+                )
                 self.dry_runs = DryRuns(
                     self.spare, self._settings.cache / "dry-runs", probed.engine
                 )
@@ -73,7 +81,7 @@ class Station:
             spaces = self._spaces(allocated())
             is_late = any(s.available + _FREE_NOISE < self._expected.get(s.name, 0) for s in spaces)
             if not is_late or time.monotonic() > self._release_deadline:
-                self.room, self._expected = replace(self.room, devices=spaces), {}
+                self._room, self._expected = replace(self._room, devices=spaces), {}
                 break
             await asyncio.sleep(_RELEASE_POLL_SECONDS)
         return await self.measure_host()
@@ -82,7 +90,7 @@ class Station:
         self.memory_limits = await self.machine.memory_limits()
         # One worker's worth is set aside for the spare.
         host = binding(self.memory_limits).value - self.room.worker_bytes
-        self.room = replace(self.room, host=max(0, host))
+        self._room = replace(self._room, host=max(0, host))
         return self.room
 
     async def _probe(self) -> m.Probed:
@@ -92,7 +100,9 @@ class Station:
         probed = await self.spare.ask(m.Probe(tuple(n for n in rpc if n not in silent)), m.Probed)
         self.devices = probed.devices
         names = {device.name for device in probed.devices}
-        self.room = replace(self.room, lost_nodes=tuple(node for node in rpc if node not in names))
+        self._room = replace(
+            self._room, lost_nodes=tuple(node for node in rpc if node not in names)
+        )
         own = [] if self.name else device_warnings(probed.devices, self._settings)
         stuck = [f"node {node} does not answer in time; restart `pannier node`" for node in silent]
         self._warn([*probed.warnings, *stuck, *own])

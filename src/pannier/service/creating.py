@@ -13,14 +13,15 @@ from pannier.core.events import Progress
 from pannier.core.options import parse_options
 from pannier.service.model import embedded_template, model_files
 from pannier.store.change import Change
-from pannier.store.contents import read_contents
+from pannier.store.contents import Contents, read_contents
 from pannier.store.disk import in_thread
-from pannier.store.draft import Draft, Quantize
+from pannier.store.draft import Draft
 from pannier.store.manifest import Kind, parse_digest
 from pannier.store.messages import encode_messages
 from pannier.store.names import ModelName, parse_name
 from pannier.store.progress import Report, warning
 from pannier.store.weights import parse_quantization
+from pannier.store.workshop import Workshop
 
 _VERSION = re.compile(r"v?\d+(\.\d+){0,2}([-+][\w.+-]+)?", re.ASCII)
 # Given a folder, the `ollama` command uploads these along with its GGUF files.
@@ -32,7 +33,7 @@ async def create_model(
     request: CreateRequest,
     report: Report,
     *,
-    quantize: Quantize,
+    workshop: Workshop,
     pull: Callable[[ModelName], Awaitable[None]],
 ) -> None:
     name = parse_name(request.model)
@@ -42,13 +43,15 @@ async def create_model(
         await _uploads(change, request.adapters),
     )
     if request.source:
-        draft = await _from_model(change, parse_name(request.source), report, pull)
+        parent = await _parent(change, parse_name(request.source), pull)
+        draft = await Draft.derived(change, report, workshop, parent)
     else:
-        draft = await _from_files(change, files, report)
+        draft = Draft(change, report, workshop)
+        await _add_weights(draft, files)
     if adapters:
         await _add_adapters(draft, adapters)
     if request.quantize:
-        await draft.quantize(parse_quantization(request.quantize), quantize)
+        await draft.quantize(parse_quantization(request.quantize))
     await _apply(request, draft)
     if not request.source:
         await add_equivalent_template(draft)
@@ -92,9 +95,9 @@ async def _uploads(change: Change, digests: Mapping[str, str]) -> dict[str, Path
     return files
 
 
-async def _from_model(
-    change: Change, source: ModelName, report: Report, pull: Callable[[ModelName], Awaitable[None]]
-) -> Draft:
+async def _parent(
+    change: Change, source: ModelName, pull: Callable[[ModelName], Awaitable[None]]
+) -> Contents:
     try:
         entry = await change.borrow(source)
     except NotFoundError:
@@ -102,17 +105,15 @@ async def _from_model(
         entry = await change.borrow(source)
     parent = await in_thread(read_contents, change.store.blobs, entry)
     model_files(change.store.blobs, entry)
-    return await Draft.derived(change, report, parent)
+    return parent
 
 
-async def _from_files(change: Change, files: dict[str, Path], report: Report) -> Draft:
-    draft = Draft(change, report)
+async def _add_weights(draft: Draft, files: dict[str, Path]) -> None:
     if _is_safetensors(files):
         await draft.convert_model(files)
     else:
         await draft.add_blobs(_ggufs(files))
-        report(Progress("parsing GGUF"))
-    return draft
+        draft.report(Progress("parsing GGUF"))
 
 
 async def _add_adapters(draft: Draft, files: dict[str, Path]) -> None:

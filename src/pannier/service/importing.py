@@ -20,7 +20,7 @@ from pannier.store.contents import read_config
 from pannier.store.conversion import run_converter
 from pannier.store.converter import Job
 from pannier.store.disk import in_thread
-from pannier.store.draft import Draft, Quantize
+from pannier.store.draft import Draft
 from pannier.store.manifest import Config, Kind, digest_of
 from pannier.store.names import ModelName
 from pannier.store.progress import warning
@@ -46,7 +46,6 @@ async def import_checkpoint(
     draft: Draft,
     downloader: Downloader,
     source: Checkpoint,
-    quantize: Quantize,
     advise: Callable[[], Awaitable[None]],
 ) -> None:
     change, hub = draft.change, source.hub
@@ -77,7 +76,7 @@ async def import_checkpoint(
     await draft.convert_model(paths)
     is_embedder = draft.shards[0].header.get("pooling_type") is not None
     default = default_quantization(is_embedder=is_embedder)
-    await draft.quantize(source.quantization or default, quantize)
+    await draft.quantize(source.quantization or default)
     await add_equivalent_template(draft)
     draft.config = Config(imported_from=fingerprint)
     await draft.commit(hub.name)

@@ -4,7 +4,6 @@ import builtins
 import contextlib
 import functools
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pannier.core.create import CreateRequest
@@ -25,6 +24,7 @@ from pannier.store.names import ModelName, parse_name, refuse_cloud
 from pannier.store.progress import Report, stream
 from pannier.store.store import Store
 from pannier.store.upload import receive_blob
+from pannier.store.workshop import Workshop
 
 if TYPE_CHECKING:
     from pannier.service.transfers import Transfers
@@ -36,12 +36,12 @@ class Library:
     def __init__(
         self,
         settings: Settings,
-        quantize: Callable[[Path, Path, str], Awaitable[None]],
+        workshop: Workshop,
         preflight: Callable[[str, ModelFiles], Awaitable[str | None]],
     ) -> None:
         self._store = Store(settings.models, prune=not settings.noprune)
         self._streams = settings.max_transfer_streams
-        self._quantize, self._preflight = quantize, preflight
+        self._workshop, self._preflight = workshop, preflight
         self._explained = functools.partial(explained, settings.models)
         self._resolved: dict[str, tuple[Entry, Model]] = {}
 
@@ -88,7 +88,7 @@ class Library:
                 await (await self._transfers()).pull(name, False, report)
 
             async with Change(self._store) as change:
-                await create_model(change, request, report, quantize=self._quantize, pull=pull)
+                await create_model(change, request, report, workshop=self._workshop, pull=pull)
 
         return self._stream(create)
 
@@ -131,7 +131,7 @@ class Library:
             # httpx and cryptography cost time and memory that most servers never need to spend.
             from pannier.service.transfers import Transfers
 
-            return Transfers(self._store, self._streams, self._quantize, self._preflight)
+            return Transfers(self._store, self._streams, self._workshop, self._preflight)
 
         return await in_thread(load)
 

@@ -2,11 +2,9 @@
 
 import asyncio
 import contextlib
-import math
 import time
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -20,9 +18,9 @@ from pannier.core.requests import Completion, EmbedRequest, ModelRequest, Rerank
 from pannier.core.settings import Settings
 from pannier.formats.gguf import read_header
 from pannier.scheduler import status
-from pannier.scheduler.link import A, Link, WorkerDiedError
+from pannier.scheduler.link import A, WorkerDiedError
 from pannier.scheduler.local import LocalMachine
-from pannier.scheduler.machines import Fleet, binding
+from pannier.scheduler.machines import Fleet
 from pannier.scheduler.scheduler import Scheduler
 from pannier.service.demands import demand_for, load_notices, require
 from pannier.service.library import Library
@@ -31,15 +29,17 @@ from pannier.service.model import Model, unstored_model
 from pannier.service.prompts import IMAGE_TOKENS, Prompter
 from pannier.service.text import TextRun
 from pannier.service.vectors import compute_vectors
+from pannier.service.workshop import LocalWorkshop
 
 
 class Service:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.library = Library(settings, self._quantize, self._preflight)
         self._local = LocalMachine(settings)
         self._scheduler = Scheduler(settings, self._fleet())
         self._metrics = Metrics(self._scheduler.journal)
+        workshop = LocalWorkshop(self._local, None if settings.ray else self._scheduler)
+        self.library = Library(settings, workshop, self._preflight)
 
     async def start(self) -> None:
         self._scheduler.start()
@@ -172,15 +172,6 @@ class Service:
             question, files=await station.machine.stage(question.files)
         )
         return await station.spare.ask(staged, expected)
-
-    async def _quantize(self, source: Path, destination: Path, file_type: str) -> None:
-        threads = binding(await self._local.thread_limits()).value
-        link = Link(await self._local.spawn_helper(), stall_seconds=math.inf)
-        link.title, link.hint = "the quantizer", "check that there is memory for one tensor"
-        try:
-            await link.ask(m.Quantize(str(source), str(destination), file_type, threads), m.Ack)
-        finally:
-            await link.stop()
 
     async def _preflight(self, name: str, files: ModelFiles) -> str | None:
         model = await asyncio.to_thread(unstored_model, name, files)

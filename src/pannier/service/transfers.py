@@ -21,12 +21,13 @@ from pannier.registry.sources import Checkpoint, GgufRepository, Source, locate,
 from pannier.service.importing import import_checkpoint, import_ggufs, outline_checkpoint
 from pannier.store.change import Change
 from pannier.store.disk import in_thread
-from pannier.store.draft import Draft, Quantize
+from pannier.store.draft import Draft
 from pannier.store.manifest import Kind
 from pannier.store.names import ModelName
 from pannier.store.progress import Report, warning
 from pannier.store.store import Store
 from pannier.store.weights import UNQUANTIZED
+from pannier.store.workshop import Workshop
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +38,7 @@ Preflight = Callable[[str, ModelFiles], Awaitable[str | None]]
 class Transfers:
     store: Store
     streams: int
-    quantize: Quantize
+    workshop: Workshop
     preflight: Preflight
 
     async def pull(self, name: ModelName, insecure: bool, report: Report) -> None:
@@ -46,14 +47,14 @@ class Transfers:
             source = await locate(client, name, insecure)
             downloader = Downloader(change, report, self.streams)
             advise = functools.partial(self._advise, name, source, report)
+            draft = Draft(change, report, self.workshop)
             if isinstance(source, Checkpoint):
-                draft = Draft(change, report)
-                await import_checkpoint(draft, downloader, source, self.quantize, advise)
+                await import_checkpoint(draft, downloader, source, advise)
                 return
             if await downloader.reserve([file for _, file in remote_weights(source)]):
                 await advise()
             if isinstance(source, GgufRepository):
-                await import_ggufs(Draft(change, report), downloader, source)
+                await import_ggufs(draft, downloader, source)
                 return
             files = [source.file(layer) for layer in source.manifest.blobs]
             await downloader.reserve(files)

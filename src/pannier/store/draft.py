@@ -1,9 +1,8 @@
 """A model being put together, until it is committed under a name."""
 
 import dataclasses
-from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import msgspec
 
@@ -13,14 +12,13 @@ from pannier.formats.dialects import projector_view, text_view
 from pannier.store.change import Change
 from pannier.store.contents import Contents
 from pannier.store.conversion import run_converter
-from pannier.store.converter import Job
+from pannier.store.converter import Job, Outcome
 from pannier.store.disk import in_thread, require_space
 from pannier.store.manifest import Config, Kind, Layer, Manifest
 from pannier.store.names import ModelName
 from pannier.store.progress import Report, warning
 from pannier.store.weights import UNQUANTIZED, Gguf, arrange, open_blobs, open_gguf
-
-Quantize = Callable[[Path, Path, str], Awaitable[None]]
+from pannier.store.workshop import Workshop, converting_bytes, quantizing_bytes
 
 _WEIGHTS = (Kind.MODEL, Kind.PROJECTOR, Kind.ADAPTER)
 _TRANSLATED = "text.gguf"
@@ -30,6 +28,7 @@ _TRANSLATED = "text.gguf"
 class Draft:
     change: Change
     report: Report
+    workshop: Workshop
     weights: list[Gguf] = dataclasses.field(default_factory=list)
     # All the other layers, bar the parameters.
     layers: list[Layer] = dataclasses.field(default_factory=list)
@@ -37,9 +36,11 @@ class Draft:
     config: Config = dataclasses.field(default_factory=Config)
 
     @classmethod
-    async def derived(cls, change: Change, report: Report, parent: Contents) -> Self:
+    async def derived(
+        cls, change: Change, report: Report, workshop: Workshop, parent: Contents
+    ) -> Self:
         config = msgspec.structs.replace(parent.config, imported_from="")
-        draft = cls(change, report, parameters=dict(parent.parameters), config=config)
+        draft = cls(change, report, workshop, parameters=dict(parent.parameters), config=config)
         for layer in parent.entry.manifest.layers or ():
             inherited = msgspec.structs.replace(layer, parent=str(parent.entry.name))
             if layer.kind in _WEIGHTS:
@@ -67,22 +68,17 @@ class Draft:
         size = await in_thread(lambda: sum(path.stat().st_size for path in files.values()))
         # The least it can take: F32 weights halve.
         await in_thread(require_space, self.change.store.root, size // 2, "convert the model")
-        self.report(Progress("converting model"))
-        job = Job("model", _as_text(files), str(await self.change.folder()))
-        outcome = await run_converter(job, self.report)
+        outcome = await self._convert("model", files)
         made = [Path(path) for path in (outcome.model, outcome.projector) if path]
         self.weights = [await in_thread(open_gguf, path) for path in made]
         if outcome.stop:
             self.parameters["stop"] = list(outcome.stop)
 
     async def convert_adapter(self, files: dict[str, Path]) -> None:
-        self.report(Progress("converting adapter"))
-        folder, base = await self.change.folder(), self.shards[0].path
-        job = Job("adapter", _as_text(files), str(folder), str(base))
-        outcome = await run_converter(job, self.report)
+        outcome = await self._convert("adapter", files, str(self.shards[0].path))
         self.weights.append(await in_thread(open_gguf, Path(outcome.model)))
 
-    async def quantize(self, wanted: str, quantize: Quantize) -> None:
+    async def quantize(self, wanted: str) -> None:
         present = self.shards[0].header.file_type
         if wanted == present:
             return
@@ -97,7 +93,9 @@ class Draft:
         if source.name == _TRANSLATED:
             self.report(warning("the result is in llama.cpp's layout, which Ollama may not run"))
         destination = folder / "quantized.gguf"
-        await quantize(source, destination, wanted)
+        size = quantizing_bytes(shard.header for shard in self.shards)
+        async with self.workshop.room_for("quantizing a model", size, self.report):
+            await self.workshop.quantize(source, destination, wanted)
         others = [file for file in self.weights if file.kind != Kind.MODEL]
         self.weights = arrange([await in_thread(open_gguf, destination), *projectors, *others])
 
@@ -118,6 +116,16 @@ class Draft:
         config = await self.change.add(Kind.CONFIG, msgspec.json.encode(self._config(layers)))
         self.report(Progress("writing manifest"))
         await self.change.commit(name, msgspec.json.encode(Manifest(config=config, layers=layers)))
+
+    async def _convert(
+        self, task: Literal["model", "adapter"], files: dict[str, Path], base: str = ""
+    ) -> Outcome:
+        self.report(Progress(f"converting {task}"))
+        paths = {name: str(path) for name, path in files.items()}
+        job = Job(task, paths, str(await self.change.folder()), base)
+        size = await in_thread(converting_bytes, files)
+        async with self.workshop.room_for("converting a checkpoint", size, self.report):
+            return await run_converter(job, self.report)
 
     def _config(self, layers: list[Layer]) -> Config:
         first = self.shards[0].header
@@ -151,10 +159,6 @@ class Draft:
                 finally:
                     view.close()
         return text if text.exists() else first, [open_gguf(vision)] if vision.exists() else []
-
-
-def _as_text(files: dict[str, Path]) -> dict[str, str]:
-    return {name: str(path) for name, path in files.items()}
 
 
 def _rounded(count: int) -> str:

@@ -1,0 +1,40 @@
+"""The server's side of making a model: memory for each step, and llama.cpp's quantizer."""
+
+import contextlib
+import math
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+from pannier.core import messages as m
+from pannier.scheduler.chores import shortage
+from pannier.scheduler.link import Link
+from pannier.scheduler.local import LocalMachine
+from pannier.scheduler.machines import binding
+from pannier.scheduler.scheduler import Scheduler
+from pannier.store.progress import Report, warning
+
+
+class LocalWorkshop:
+    def __init__(self, machine: LocalMachine, scheduler: Scheduler | None) -> None:
+        """Without a scheduler, models run on other machines and there is nothing to make way."""
+        self._machine, self._scheduler = machine, scheduler
+
+    @contextlib.asynccontextmanager
+    async def room_for(self, title: str, size: int, report: Report) -> AsyncIterator[None]:
+        if not self._scheduler:
+            yield
+            return
+        (station,) = await self._scheduler.stations.current()
+        async with self._scheduler.chores.room_for(station, title, size) as missing:
+            if missing:
+                report(warning(shortage(title, size, missing)))
+            yield
+
+    async def quantize(self, source: Path, destination: Path, file_type: str) -> None:
+        threads = binding(await self._machine.thread_limits()).value
+        link = Link(await self._machine.spawn(), stall_seconds=math.inf)
+        link.title, link.hint = "the quantizer", "free some memory and try again"
+        try:
+            await link.ask(m.Quantize(str(source), str(destination), file_type, threads), m.Ack)
+        finally:
+            await link.stop()

@@ -1,0 +1,38 @@
+"""What making a model needs from the server, and how much memory each step takes."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractAsyncContextManager
+from pathlib import Path
+from typing import Protocol
+
+from pannier.core.footprint import QUANTIZER_BUFFER
+from pannier.core.sizes import MIB
+from pannier.formats.gguf import Header
+from pannier.store.progress import Report
+
+# A process with its libraries, and for the converter the rows in flight.
+_CONVERTER_BYTES = 96 * MIB
+_QUANTIZER_BYTES = 64 * MIB
+# Bytes of objects for each byte of a vocabulary, which is the only thing that is held whole.
+_TOKENIZER_GROWTH = {"tokenizer.json": 16, "tokenizer.model": 32, "vocab.txt": 32}
+_HEADER_GROWTH = 8
+
+
+class Workshop(Protocol):
+    def room_for(self, title: str, size: int, report: Report) -> AbstractAsyncContextManager[None]:
+        """Keeps `size` bytes of memory free of models until the block ends."""
+
+    async def quantize(self, source: Path, destination: Path, file_type: str) -> None: ...
+
+
+def converting_bytes(files: Mapping[str, Path]) -> int:
+    sizes = [_TOKENIZER_GROWTH.get(name, 0) * path.stat().st_size for name, path in files.items()]
+    return _CONVERTER_BYTES + max(sizes, default=0)
+
+
+def quantizing_bytes(shards: Iterable[Header]) -> int:
+    """llama.cpp maps one tensor at a time, and works through it in runs of rows."""
+    headers = list(shards)
+    largest = max((tensor.size for header in headers for tensor in header.tensors), default=0)
+    vocabulary = _HEADER_GROWTH * sum(header.data_offset for header in headers)
+    return _QUANTIZER_BYTES + QUANTIZER_BUFFER + largest + vocabulary

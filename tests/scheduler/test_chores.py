@@ -1,0 +1,59 @@
+"""Memory set aside for converting and quantizing."""
+
+import pytest
+
+from pannier.core.errors import RefusalError
+from tests.scheduler.fakes import Chore, Client, FakeMachine, demand, scheduling, use
+from tests.scheduler.test_policies import ROOM_FOR_ONE, names, run, settle
+
+
+@run
+async def test_caches_shrink_for_a_chore_before_a_model_leaves_and_grow_back(tmp_path):
+    machine = FakeMachine(ROOM_FOR_ONE)
+    async with scheduling(machine, tmp_path) as scheduler:
+        resident = await use(scheduler, demand("a"))
+        before = resident.saved_bytes
+        chore = await Chore(scheduler, 1.2).started()
+        assert (names(scheduler), resident.saved_bytes < before) == (["a"], True)
+        await chore.finish()
+        await settle()
+        assert resident.saved_bytes == before
+        assert machine.peak <= machine.ram
+
+
+@run
+async def test_a_chore_waits_for_a_busy_model_and_then_keeps_its_memory(tmp_path):
+    async with scheduling(FakeMachine(ROOM_FOR_ONE), tmp_path) as scheduler:
+        client = await Client(scheduler, demand("a")).started()
+        chore = Chore(scheduler, 3)
+        await settle()
+        assert not chore.running.is_set()
+        await client.finish()
+        await chore.started()
+        with pytest.raises(RefusalError) as refusal:
+            await use(scheduler, demand("a"))
+        assert "until a conversion or quantization ends" in " ".join(refusal.value.plan.notes)
+        await chore.finish()
+        await use(scheduler, demand("a"))
+
+
+@run
+async def test_chores_that_do_not_fit_together_take_turns_without_holding_up_loads(tmp_path):
+    async with scheduling(FakeMachine(ROOM_FOR_ONE), tmp_path) as scheduler:
+        first = await Chore(scheduler, 3.5).started()
+        second = Chore(scheduler, 3.5)
+        await use(scheduler, demand("small"))
+        assert not second.running.is_set()
+        await first.finish()
+        await second.finish()
+        assert (first.missing, second.missing) == (0, 0)
+
+
+@run
+async def test_a_chore_that_can_never_fit_is_told_so_and_evicts_nothing(tmp_path):
+    async with scheduling(FakeMachine(ROOM_FOR_ONE), tmp_path) as scheduler:
+        await use(scheduler, demand("a"))
+        await (chore := Chore(scheduler, 7)).finish()
+        assert chore.missing > 0
+        assert names(scheduler) == ["a"]
+        assert "going on past the limit" in scheduler.journal.incidents[-1].text
