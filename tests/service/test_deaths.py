@@ -65,6 +65,24 @@ def failure(server, route, model, **body):
     return response.status_code, response.json()["error"]
 
 
+def test_a_request_waiting_for_a_model_that_is_deleted_is_told_so(own_store, tmp_path):
+    with (
+        pannier_server(own_store, tmp_path, OLLAMA_MAX_LOADED_MODELS=1) as server,
+        ThreadPoolExecutor() as pool,
+    ):
+        for seed, name in enumerate("ab"):
+            create(server, name, write_tiny_model(tmp_path / name, seed=seed))
+        with server.http.stream("POST", "/api/generate", json=ENDLESS):
+            worker = server.loaded()[0]["pid"]
+            os.kill(worker, signal.SIGSTOP)
+            waiting = pool.submit(failure, server, "/api/generate", "b", prompt="hi")
+            wait_until(lambda: server.http.get("/ui/state").json()["queued"], "the request waits")
+            server.http.request("DELETE", "/api/delete", json={"model": "b"}).raise_for_status()
+            os.kill(worker, signal.SIGCONT)
+        status, message = waiting.result()
+    assert (status, "'b:latest' was deleted" in message) == (404, True)
+
+
 def test_an_unknown_architecture_and_a_truncated_file_give_one_line(own_store, tmp_path):
     data = write_tiny_model(tmp_path / "model").read_bytes()
     (tmp_path / "alien").write_bytes(data.replace(b"llama", b"alien", 1))

@@ -1,5 +1,7 @@
 """The files that make up a model's weights."""
 
+from pathlib import Path
+
 import msgspec
 
 
@@ -16,3 +18,7 @@ class ModelFiles(msgspec.Struct, frozen=True):
     weights: tuple[Blob, ...]
     adapters: tuple[Blob, ...] = ()
     projector: Blob | None = None
+
+    def exist(self) -> bool:
+        blobs = (*self.weights, *self.adapters, self.projector)
+        return all(Path(blob.path).exists() for blob in blobs if blob)

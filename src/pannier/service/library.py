@@ -19,7 +19,7 @@ from pannier.store.contents import Contents, read_contents
 from pannier.store.disk import explained, in_thread
 from pannier.store.health import find_damage, find_notices
 from pannier.store.manifest import parse_digest
-from pannier.store.manifests import Entry
+from pannier.store.manifests import DamagedError, Entry
 from pannier.store.names import ModelName, parse_name, refuse_cloud
 from pannier.store.progress import Report, stream
 from pannier.store.store import Store
@@ -50,8 +50,11 @@ class Library:
         known = self._resolved.pop(name, None)
         if known is None or not known[0].is_current():
             with self._explained():
-                contents = await in_thread(self._contents, name)
-                known = contents.entry, await in_thread(load_model, self._store.blobs, contents)
+                try:
+                    known = await in_thread(self._load, name)
+                except DamagedError:
+                    # A model that is deleted or replaced while it is read looks damaged, once.
+                    known = await in_thread(self._load, name)
         self._resolved[name] = known
         if len(self._resolved) > _REMEMBERED_MODELS:
             del self._resolved[next(iter(self._resolved))]
@@ -134,6 +137,10 @@ class Library:
             return Transfers(self._store, self._streams, self._workshop, self._preflight)
 
         return await in_thread(load)
+
+    def _load(self, name: str) -> tuple[Entry, Model]:
+        contents = self._contents(name)
+        return contents.entry, load_model(self._store.blobs, contents)
 
     def _contents(self, text: str) -> Contents:
         name = parse_name(text)

@@ -23,6 +23,7 @@ from pannier.scheduler.local import LocalMachine
 from pannier.scheduler.machines import Fleet
 from pannier.scheduler.scheduler import Scheduler
 from pannier.service.demands import demand_for, load_notices, require
+from pannier.service.leasing import lease
 from pannier.service.library import Library
 from pannier.service.metrics import Metrics
 from pannier.service.model import Model, unstored_model
@@ -69,7 +70,7 @@ class Service:
     async def preload(self, request: ModelRequest) -> tuple[Notice, ...]:
         model = await self.library.resolve(request.model)
         demand, notices = demand_for(request, model, self.settings)
-        async with self._scheduler.lease(replace(demand, is_preload=True)) as resident:
+        async with lease(self._scheduler, replace(demand, is_preload=True)) as resident:
             return notices + load_notices(demand, resident)
 
     async def unload(self, model: str) -> None:

@@ -16,6 +16,7 @@ from pannier.scheduler.link import WorkerDiedError
 from pannier.scheduler.resident import Demand, Resident
 from pannier.scheduler.scheduler import Scheduler
 from pannier.service.demands import load_notices
+from pannier.service.leasing import lease
 from pannier.service.prompts import Prompt, Prompter
 
 Emit = Callable[[TextEvent], None]
@@ -67,7 +68,7 @@ class TextRun:
 
     async def _attempt(self, scheduler: Scheduler, prompt: Prompt, emit: Emit) -> None:
         demand = replace(self.demand, needs_projector=bool(prompt.images))
-        async with scheduler.lease(demand, prompt.text) as resident:
+        async with lease(scheduler, demand, prompt.text) as resident:
             self._is_waiting = True
             load_ns = time.perf_counter_ns() - self.started_ns
             limit = resident.context_for(demand)

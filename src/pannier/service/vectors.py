@@ -11,6 +11,7 @@ from pannier.core.requests import EmbedRequest, RerankRequest
 from pannier.scheduler.resident import Demand
 from pannier.scheduler.scheduler import Scheduler
 from pannier.service.demands import load_notices
+from pannier.service.leasing import lease
 
 
 async def compute_vectors(
@@ -22,7 +23,7 @@ async def compute_vectors(
 ) -> Vectors:
     inputs = request.inputs if isinstance(request, EmbedRequest) else request.documents
     query = request.query if isinstance(request, RerankRequest) else None
-    async with scheduler.lease(demand) as resident:
+    async with lease(scheduler, demand) as resident:
         load_ns = time.perf_counter_ns() - started_ns
         question = m.Embed(inputs, resident.context_for(demand), request.truncate, query)
         answer = await resident.link.ask(question, m.Embedded)
