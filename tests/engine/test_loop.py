@@ -7,8 +7,9 @@ import pytest
 from pannier.core import messages as m
 from pannier.core.errors import BadRequestError
 from pannier.engine.batching import share_step
-from pannier.engine.drafts import Drafter, StepCosts, typical_cost, worthwhile
+from pannier.engine.drafts import Drafter
 from pannier.engine.slots import cells_used
+from pannier.engine.step_costs import StepCosts, typical_cost, worthwhile
 from pannier.engine.transcript import token_array
 from tests.engine.rig import reply_of, text_of
 
@@ -125,6 +126,28 @@ def test_drafts_shrink_to_nothing_when_they_miss_or_cost_too_much():
         tokens.append(wrong)
     assert guess.tokens
     assert worthwhile(guess.chances, typical_cost, width=1) == 0
+
+
+@pytest.mark.parametrize(("edit", "resumes_at"), [([999], 111), ([112], 113)])
+def test_a_copy_is_followed_past_a_replaced_or_omitted_token(edit, resumes_at):
+    drafter, tokens = Drafter(), token_array([*range(100, 140), 7, *range(100, 110)])
+    assert drafter.guess(tokens).tokens[0] == 110
+    tokens.extend(edit)
+    assert drafter.guess(tokens).tokens[:2] == [resumes_at, resumes_at + 1]
+    tokens.extend(range(900, 904))
+    assert not drafter.guess(tokens).tokens
+
+
+def test_guesses_are_earlier_text_however_the_tokens_grow_and_are_cut():
+    die, drafter, tokens = random.Random(0), Drafter(), token_array()
+    for _ in range(3000):
+        if len(tokens) > 200:
+            del tokens[4 : die.randint(5, 150)]
+        start = die.randrange(len(tokens) + 1)
+        tokens.extend([*tokens[start : start + die.randint(0, 12)], die.randrange(6)])
+        guess = drafter.guess(tokens)
+        assert len(guess.tokens) == len(guess.chances)
+        assert bytes(guess.tokens) in bytes(tokens.tolist())
 
 
 def test_the_cost_of_a_wider_step_is_measured():

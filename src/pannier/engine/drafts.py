@@ -1,21 +1,23 @@
-"""Guessing the next tokens from earlier text, and deciding how many guesses pay for themselves."""
+"""Guessing the next tokens: a reply that is copying earlier text is likely to go on copying it."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from pannier.core.footprint import MAX_DRAFT
 from pannier.engine.transcript import Tokens
 
-# The chance that a repeat of at least this many tokens goes on, until a reply shows its own.
+# The chance that a copy goes on after at least this many right tokens, until a reply shows its own.
 _REPEAT_PRIORS = {16: 0.92, 8: 0.85, 4: 0.65, 2: 0.35}
-_SEARCHED_TOKENS = 16_384
+# The same, counted from an edit. From `_SETTLED` tokens on, the edit no longer matters.
+_EDIT_PRIORS = {4: 0.85, 2: 0.75, 1: 0.65, 0: 0.35}
+_SETTLED = 8
 _RATE_STEP = 0.06
-_COST_STEP = 0.2
-# A draft must promise this much more than no draft, so that noisy estimates err towards none.
-_CAUTION = 1.1
-
-Cost = Callable[[int], float]
+_SEARCHED_TOKENS = 16_384
+# A right token earns a copy one credit. It outlives a wrong one only if it can pay for it.
+_MOST_CREDIT, _EDIT_COST = 12, 4
+# The most tokens that an edit may leave out.
+_LONGEST_OMISSION = 2
 
 
 class Guess(NamedTuple):
@@ -24,35 +26,73 @@ class Guess(NamedTuple):
     chances: Sequence[float]
 
 
+@dataclass
+class _Copy:
+    # The index of the token expected next.
+    source: int
+    # Right tokens since the start, or since the last edit.
+    run: int
+    credit: int
+    is_edited: bool = False
+
+
 class Drafter:
     """Learns from every guess, drafted or not, so that finding out when to draft costs nothing."""
 
     def __init__(self) -> None:
-        self._rates = dict(_REPEAT_PRIORS)
-        self._pending: tuple[int, int, Sequence[int]] | None = None
+        self._repeat_rates, self._edit_rates = dict(_REPEAT_PRIORS), dict(_EDIT_PRIORS)
+        self._copy: _Copy | None = None
+        self._seen = 0
 
     def guess(self, tokens: Tokens) -> Guess:
-        self._score(tokens)
-        repeat, following = _after_longest_repeat(tokens)
-        self._pending = (repeat, len(tokens), following) if following else None
-        return Guess(following, [self._rates[_class(repeat + n)] for n in range(len(following))])
+        if len(tokens) < self._seen:
+            # A context shift has moved the source.
+            self._copy = None
+        for index in range(self._seen, len(tokens)):
+            if not self._copy:
+                break
+            self._follow(self._copy, tokens, index)
+        self._seen = len(tokens)
+        copy = self._copy = _better(self._copy, *_longest_repeat(tokens))
+        following = tokens[copy.source : copy.source + MAX_DRAFT].tolist() if copy else []
+        # Negative entries are an image's cells.
+        if not copy or min(following) < 0:
+            return Guess((), ())
+        rates = (self._rate(copy, ahead) for ahead in range(len(following)))
+        return Guess(following, [table[run] for table, run in rates])
 
-    def _score(self, tokens: Tokens) -> None:
-        if self._pending:
-            repeat, start, guessed = self._pending
-            for n, (expected, actual) in enumerate(zip(guessed, tokens[start:], strict=False)):
-                length = _class(repeat + n)
-                self._rates[length] += _RATE_STEP * ((expected == actual) - self._rates[length])
-                if expected != actual:
-                    break
+    def _follow(self, copy: _Copy, tokens: Tokens, index: int) -> None:
+        token, (table, run) = tokens[index], self._rate(copy, 0)
+        is_right = tokens[copy.source] == token
+        table[run] += _RATE_STEP * (is_right - table[run])
+        copy.source += 1
+        if is_right:
+            copy.run, copy.credit = copy.run + 1, min(_MOST_CREDIT, copy.credit + 1)
+        elif copy.credit < _EDIT_COST:
+            self._copy = None
+        else:
+            # The token stands in for the expected one, unless it is found just after it.
+            near = tokens[copy.source : min(copy.source + _LONGEST_OMISSION, index)]
+            skipped = near.index(token) + 1 if token in near else 0
+            self._copy = _Copy(
+                copy.source + skipped, min(1, skipped), copy.credit - _EDIT_COST, is_edited=True
+            )
+
+    def _rate(self, copy: _Copy, ahead: int) -> tuple[dict[int, float], int]:
+        """Where the chance of the token this far ahead is kept."""
+        run = copy.run + ahead
+        table = self._edit_rates if copy.is_edited and run < _SETTLED else self._repeat_rates
+        return table, next(least for least in table if least <= run)
 
 
-def _class(repeat: int) -> int:
-    return next(length for length in _REPEAT_PRIORS if length <= repeat)
+def _better(copy: _Copy | None, repeat: int, source: int) -> _Copy | None:
+    """A short repeat elsewhere says less than a long copy with an edit in it."""
+    to_beat = copy.run + (_EDIT_COST - 1) * copy.is_edited if copy else 0
+    return _Copy(source, repeat, min(repeat, _MOST_CREDIT)) if repeat > to_beat else copy
 
 
-def _after_longest_repeat(tokens: Tokens) -> tuple[int, list[int]]:
-    """The length of the longest ending seen before, and what followed it the last time."""
+def _longest_repeat(tokens: Tokens) -> tuple[int, int]:
+    """The length of the longest ending seen before, and the index just after its last time."""
     recent, width = tokens[-_SEARCHED_TOKENS:], tokens.itemsize
     data, repeat, after = recent.tobytes(), 0, len(recent)
     for length in reversed(_REPEAT_PRIORS):
@@ -67,52 +107,4 @@ def _after_longest_repeat(tokens: Tokens) -> tuple[int, list[int]]:
         and recent[after - repeat - 1] == recent[-repeat - 1]
     ):
         repeat += 1
-    following = recent[after : after + MAX_DRAFT].tolist()
-    # Negative entries are an image's cells.
-    return repeat, following if min(following, default=0) >= 0 else []
-
-
-def typical_cost(width: int) -> float:
-    """In one-token steps. On two CPU cores, 2, 4 and 8 tokens cost about 2, 3 and 4."""
-    # The kernels work in tiles of four tokens, and a part of a tile costs no less than a whole.
-    return 1 + 0.9 * math.log2(width if width <= 2 else -(-width // 4) * 4)
-
-
-class StepCosts:
-    """The measured cost of each width. It is far from a line: kernels change, and work in tiles."""
-
-    def __init__(self) -> None:
-        self._unit_seconds = 0.0
-        self._costs: dict[int, float] = {}
-
-    def record(self, width: int, seconds: float) -> None:
-        unit = self._unit_seconds = self._unit_seconds or seconds / typical_cost(width)
-        if width == 1:
-            self._unit_seconds = _nudged(unit, seconds)
-        else:
-            self._costs[width] = _nudged(self.of(width), seconds / unit)
-
-    def of(self, width: int) -> float:
-        if width in self._costs or width == 1 or not self._costs:
-            return self._costs.get(width, typical_cost(width))
-        nearest = min(self._costs, key=lambda known: abs(known - width))
-        scale = max(0, self._costs[nearest] - 1) / (typical_cost(nearest) - 1)
-        return 1 + (typical_cost(width) - 1) * scale
-
-
-def _nudged(estimate: float, sample: float) -> float:
-    """Interference only ever slows a step, so believe a fast sample sooner than a slow one."""
-    step = 0.5 if sample < estimate else _COST_STEP
-    return estimate + step * (min(sample, 2 * estimate) - estimate)
-
-
-def worthwhile(chances: Sequence[float], cost: Cost, width: int) -> int:
-    """How many guessed tokens give a step that is already `width` wide the most tokens a second."""
-    best, best_rate = 0, _CAUTION * width / cost(width)
-    expected, chance = float(width), 1.0
-    for count, next_chance in enumerate(chances, 1):
-        chance *= next_chance
-        expected += chance
-        if (rate := expected / cost(width + count)) > best_rate:
-            best, best_rate = count, rate
-    return best
+    return repeat, len(tokens) - len(recent) + after

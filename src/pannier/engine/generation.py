@@ -11,9 +11,9 @@ from pannier.core.messages import Answer, Failure
 from pannier.engine.admission import Admission, Running
 from pannier.engine.backend import Backend, Floats, Span, Vision
 from pannier.engine.batching import share_step
-from pannier.engine.drafts import StepCosts, typical_cost, worthwhile
 from pannier.engine.job import Job
 from pannier.engine.pool import Pool
+from pannier.engine.step_costs import StepCosts, typical_cost, worthwhile
 from pannier.engine.transcript import common_length, token_array
 
 # How long a step may spend on prompts while replies are streaming.
