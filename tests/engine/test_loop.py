@@ -143,6 +143,7 @@ def test_guesses_are_earlier_text_however_the_tokens_grow_and_are_cut():
     for _ in range(3000):
         if len(tokens) > 200:
             del tokens[4 : die.randint(5, 150)]
+            drafter.forget_copy()
         start = die.randrange(len(tokens) + 1)
         tokens.extend([*tokens[start : start + die.randint(0, 12)], die.randrange(6)])
         guess = drafter.guess(tokens)

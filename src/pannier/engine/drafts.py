@@ -44,10 +44,11 @@ class Drafter:
         self._copy: _Copy | None = None
         self._seen = 0
 
+    def forget_copy(self) -> None:
+        """For when tokens have been cut, which moves the source."""
+        self._copy = None
+
     def guess(self, tokens: Tokens) -> Guess:
-        if len(tokens) < self._seen:
-            # A context shift has moved the source.
-            self._copy = None
         for index in range(self._seen, len(tokens)):
             if not self._copy:
                 break

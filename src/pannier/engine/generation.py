@@ -90,6 +90,7 @@ class GenerationEngine:
         else:
             transcript.cut(job.keep, end)
         job.discarded += length - len(transcript)
+        job.drafter.forget_copy()
 
     def _decode_an_image(self) -> None:
         """An image is a step of its own, so take one at a time and let streams go on between."""
