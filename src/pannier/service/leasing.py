@@ -18,7 +18,7 @@ async def lease(scheduler: Scheduler, demand: Demand, prompt: str = "") -> Async
             if await in_thread(demand.files.exist):
                 raise
             raise NotFoundError(
-                f"model '{demand.name}' was deleted while this request waited for it; pull or "
-                "create it again"
+                f"model '{demand.name}' was deleted or replaced while this request waited for "
+                "it; try again, or pull or create it first"
             ) from None
         yield resident
