@@ -4,6 +4,8 @@ import asyncio
 import json
 import os
 import random
+import sys
+from asyncio.subprocess import PIPE
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -135,6 +137,29 @@ def test_a_real_load_obeys_the_limits_in_a_fixture_tree(store, tmp_path, files, 
     else:
         with pytest.raises(RefusalError):
             asyncio.run(load())
+
+
+def test_memory_that_was_set_aside_for_a_converter_is_not_counted_twice(tmp_path):
+    machine = LocalMachine(Settings(), write_tree(tmp_path, meminfo(2 * GIB, 8 * GIB)))
+    script = f"held = b'x' * {64 * MIB}; print(flush=True); input()"
+
+    async def available():
+        return (await machine.memory_limits())[0].value
+
+    async def credits():
+        before = await available()
+        child = await asyncio.create_subprocess_exec(
+            sys.executable, "-c", script, stdin=PIPE, stdout=PIPE
+        )
+        machine.count_as_worker(child)
+        await child.stdout.readline()
+        during = await available()
+        await child.communicate(b"\n")
+        return during - before, await available() - before
+
+    during, after = asyncio.run(credits())
+    assert during >= 64 * MIB
+    assert after == 0
 
 
 def test_threads_follow_the_servers_affinity(tiny_store, tmp_path):

@@ -11,6 +11,7 @@ import struct
 from pannier.core.create import CreateRequest
 from pannier.core.settings import Settings
 from pannier.service.library import Library
+from pannier.store.conversion import run_converter
 from tests.support.fake_registry import digest
 
 FILE_TYPES = {"F16": 1, "Q4_K_M": 15, "Q8_0": 7}
@@ -114,6 +115,9 @@ class Shelf:
 
     def room_for(self, title, size, report):
         return contextlib.nullcontext()
+
+    async def convert(self, job, report):
+        return await run_converter(job, report, lambda _: None)
 
     async def quantize(self, source, destination, kind):
         self.quantized.append((source.name, kind))

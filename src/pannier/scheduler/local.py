@@ -115,6 +115,7 @@ class LocalMachine:
     def __init__(self, settings: Settings, root: Path = Path("/")) -> None:
         self._settings, self._root = settings, root
         self._workers: list[LocalProcess] = []
+        self._helpers: list[asyncio.subprocess.Process] = []
 
     async def machines(self) -> Sequence[Machine]:
         return [self]
@@ -128,6 +129,10 @@ class LocalMachine:
         process = await self._spawn()
         self._workers = [*_living(self._workers), process]
         return process
+
+    def count_as_worker(self, child: asyncio.subprocess.Process) -> None:
+        """The scheduler has charged for it, so its memory must not also count as taken."""
+        self._helpers = [*(other for other in self._helpers if other.returncode is None), child]
 
     async def _spawn(self) -> LocalProcess:
         settings = self._settings
@@ -147,10 +152,10 @@ class LocalMachine:
         return files
 
     async def memory_limits(self) -> list[Limit]:
+        pids = [process.pid for process in _living(self._workers)]
+        pids += [child.pid for child in self._helpers if child.returncode is None]
         return host_limits(
-            held_by_workers=sum(
-                usage.resident(process.pid).anonymous for process in _living(self._workers)
-            ),
+            held_by_workers=sum(usage.resident(pid).anonymous for pid in pids),
             held_by_server=usage.resident(os.getpid()).total,
             cap=self._settings.memory_limit,
             root=self._root,

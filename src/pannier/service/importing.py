@@ -17,13 +17,13 @@ from pannier.registry.sources import Checkpoint, GgufRepository
 from pannier.service.creating import add_equivalent_template
 from pannier.store.change import Change
 from pannier.store.contents import read_config
-from pannier.store.conversion import run_converter
 from pannier.store.converter import Job
 from pannier.store.disk import in_thread
 from pannier.store.draft import Draft
 from pannier.store.manifest import Config, Kind, digest_of
 from pannier.store.names import ModelName
 from pannier.store.progress import warning
+from pannier.store.workshop import Workshop
 
 # Long enough to resume an import after a weekend, without keeping a checkpoint for ever.
 _RESUME_SECONDS = 7 * 24 * 3600
@@ -58,7 +58,7 @@ async def import_checkpoint(
     paths = {file.path: folder / str(number) for number, file in enumerate(source.files)}
     config = next(file for file in source.files if file.path == "config.json")
     await in_thread(paths[config.path].write_bytes, await hub.read(config))
-    await run_converter(Job("check", {config.path: str(paths[config.path])}), draft.report)
+    await draft.workshop.convert(Job("check", {config.path: str(paths[config.path])}), draft.report)
 
     large = {file.path: await hub.remote(file) for file in source.files if file.lfs}
     # Beside the download lie its conversion, as large again, and the quantized copy of that.
@@ -82,11 +82,11 @@ async def import_checkpoint(
     await draft.commit(hub.name)
 
 
-async def outline_checkpoint(source: Checkpoint, folder: Path) -> ModelFiles:
+async def outline_checkpoint(source: Checkpoint, folder: Path, workshop: Workshop) -> ModelFiles:
     """Header-only files of the model that importing would make."""
     files = await checkpoint_without_tensors(source, folder)
     job = Job("outline", files, str(folder), quantization=source.quantization)
-    outcome = await run_converter(job, lambda _: None)
+    outcome = await workshop.convert(job, lambda _: None)
 
     def blob(path: str) -> Blob:
         digest = digest_of(msgspec.json.encode([source.files, source.quantization, path]))

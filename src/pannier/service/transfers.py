@@ -81,12 +81,12 @@ class Transfers:
                     f"the size of '{name}' is not known until it is quantized; pull it first, or "
                     "plan its Q8_0 tag or a GGUF repository of the same model"
                 )
-            async with _stand_ins(source) as files:
+            async with _stand_ins(source, self.workshop) as files:
                 yield files
 
     async def _advise(self, name: ModelName, source: Source, report: Report) -> None:
         try:
-            async with _stand_ins(source) as files:
+            async with _stand_ins(source, self.workshop) as files:
                 refusal = await self.preflight(str(name), files)
         except Exception as error:
             # The plan is only advice, and the model may be meant for another machine.
@@ -103,11 +103,11 @@ def _has_known_size(source: Source) -> bool:
 
 
 @contextlib.asynccontextmanager
-async def _stand_ins(source: Source) -> AsyncIterator[ModelFiles]:
+async def _stand_ins(source: Source, workshop: Workshop) -> AsyncIterator[ModelFiles]:
     folder = Path(await in_thread(tempfile.mkdtemp, prefix="pannier-plan-"))
     try:
         if isinstance(source, Checkpoint):
-            yield await outline_checkpoint(source, folder)
+            yield await outline_checkpoint(source, folder, workshop)
             return
         blobs = [(kind, await header_only(file, folder)) for kind, file in remote_weights(source)]
 

@@ -1,4 +1,4 @@
-"""The server's side of making a model: memory for each step, and llama.cpp's quantizer."""
+"""The server's side of making a model: the converter, the quantizer, and memory for both."""
 
 import contextlib
 import math
@@ -11,12 +11,16 @@ from pannier.scheduler.link import Link
 from pannier.scheduler.local import LocalMachine
 from pannier.scheduler.machines import binding
 from pannier.scheduler.scheduler import Scheduler
+from pannier.store.conversion import run_converter
+from pannier.store.converter import Job, Outcome
+from pannier.store.disk import in_thread
 from pannier.store.progress import Report, warning
+from pannier.store.workshop import converting_bytes
 
 
 class LocalWorkshop:
     def __init__(self, machine: LocalMachine, scheduler: Scheduler | None) -> None:
-        """Without a scheduler, models run on other machines and there is nothing to make way."""
+        """Without a scheduler nothing is set aside: Ray does not say which node this is."""
         self._machine, self._scheduler = machine, scheduler
 
     @contextlib.asynccontextmanager
@@ -29,6 +33,12 @@ class LocalWorkshop:
             if missing:
                 report(warning(shortage(title, size, missing)))
             yield
+
+    async def convert(self, job: Job, report: Report) -> Outcome:
+        verb = "converting" if job.task in ("model", "adapter") else "examining"
+        size = await in_thread(converting_bytes, job)
+        async with self.room_for(f"{verb} a checkpoint", size, report):
+            return await run_converter(job, report, self._machine.count_as_worker)
 
     async def quantize(self, source: Path, destination: Path, file_type: str) -> None:
         threads = binding(await self._machine.thread_limits()).value

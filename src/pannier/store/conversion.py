@@ -5,6 +5,7 @@ import contextlib
 import logging
 import sys
 from asyncio.subprocess import PIPE, Process
+from collections.abc import Callable
 
 import msgspec
 
@@ -19,11 +20,12 @@ _COMMAND = (sys.executable, "-P", "-X", "utf8", "-m", "pannier.store.converter")
 _LONGEST_LINE = 1 << 24
 
 
-async def run_converter(job: Job, report: Report) -> Outcome:
+async def run_converter(job: Job, report: Report, on_start: Callable[[Process], None]) -> Outcome:
     process = await asyncio.create_subprocess_exec(
         *_COMMAND, stdin=PIPE, stdout=PIPE, stderr=PIPE, limit=_LONGEST_LINE
     )
     assert process.stderr
+    on_start(process)
     complaints = asyncio.ensure_future(process.stderr.read())
     try:
         outcome = await _converse(process, job, report)

@@ -11,14 +11,13 @@ from pannier.core.events import Progress
 from pannier.formats.dialects import projector_view, text_view
 from pannier.store.change import Change
 from pannier.store.contents import Contents
-from pannier.store.conversion import run_converter
 from pannier.store.converter import Job, Outcome
 from pannier.store.disk import in_thread, require_space
 from pannier.store.manifest import Config, Kind, Layer, Manifest
 from pannier.store.names import ModelName
 from pannier.store.progress import Report, warning
 from pannier.store.weights import UNQUANTIZED, Gguf, arrange, open_blobs, open_gguf
-from pannier.store.workshop import Workshop, converting_bytes, quantizing_bytes
+from pannier.store.workshop import Workshop, quantizing_bytes
 
 _WEIGHTS = (Kind.MODEL, Kind.PROJECTOR, Kind.ADAPTER)
 _TRANSLATED = "text.gguf"
@@ -123,9 +122,7 @@ class Draft:
         self.report(Progress(f"converting {task}"))
         paths = {name: str(path) for name, path in files.items()}
         job = Job(task, paths, str(await self.change.folder()), base)
-        size = await in_thread(converting_bytes, files)
-        async with self.workshop.room_for("converting a checkpoint", size, self.report):
-            return await run_converter(job, self.report)
+        return await self.workshop.convert(job, self.report)
 
     def _config(self, layers: list[Layer]) -> Config:
         first = self.shards[0].header

@@ -1,6 +1,6 @@
 """What making a model needs from the server, and how much memory each step takes."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import Protocol
@@ -8,6 +8,7 @@ from typing import Protocol
 from pannier.core.footprint import QUANTIZER_BUFFER
 from pannier.core.sizes import MIB
 from pannier.formats.gguf import Header
+from pannier.store.converter import Job, Outcome
 from pannier.store.progress import Report
 
 # A process with its libraries, and for the converter the rows in flight.
@@ -22,11 +23,15 @@ class Workshop(Protocol):
     def room_for(self, title: str, size: int, report: Report) -> AbstractAsyncContextManager[None]:
         """Keeps `size` bytes of memory free of models until the block ends."""
 
+    async def convert(self, job: Job, report: Report) -> Outcome:
+        """Makes its own room."""
+
     async def quantize(self, source: Path, destination: Path, file_type: str) -> None: ...
 
 
-def converting_bytes(files: Mapping[str, Path]) -> int:
-    sizes = [_TOKENIZER_GROWTH.get(name, 0) * path.stat().st_size for name, path in files.items()]
+def converting_bytes(job: Job) -> int:
+    files = job.files.items()
+    sizes = [_TOKENIZER_GROWTH.get(name, 0) * Path(path).stat().st_size for name, path in files]
     return _CONVERTER_BYTES + max(sizes, default=0)
 
 
