@@ -2,7 +2,7 @@
 
 import pytest
 
-from pannier.core.errors import RefusalError
+from pannier.core.errors import BusyError, RefusalError
 from tests.scheduler.fakes import Chore, Client, FakeMachine, demand, scheduling, use
 from tests.scheduler.test_policies import ROOM_FOR_ONE, names, run, settle
 
@@ -30,11 +30,61 @@ async def test_a_chore_waits_for_a_busy_model_and_then_keeps_its_memory(tmp_path
         assert not chore.running.is_set()
         await client.finish()
         await chore.started()
-        with pytest.raises(RefusalError) as refusal:
-            await use(scheduler, demand("a"))
-        assert "until a conversion or quantization ends" in " ".join(refusal.value.plan.notes)
+        plan = await scheduler.advisor.plan(demand("a"), None, has_vision=False)
+        assert not plan.fits
+        assert "until a conversion or quantization ends" in " ".join(plan.notes)
         await chore.finish()
+
+
+@run
+async def test_a_load_waits_for_a_chore_and_goes_before_the_next_one(tmp_path):
+    machine = FakeMachine(ROOM_FOR_ONE)
+    async with scheduling(machine, tmp_path) as scheduler:
+        first = await Chore(scheduler, 3).started()
+        client = Client(scheduler, demand("a"))
+        await use(scheduler, demand("small", keep_alive=0))
+        second = Chore(scheduler, 2)
+        with pytest.raises(RefusalError):
+            await use(scheduler, demand("huge"))
+        assert not client.running.is_set()
+        assert not second.running.is_set()
+        await first.finish()
+        await client.finish()
+        await second.finish()
+        assert machine.peak <= machine.ram
+
+
+@run
+async def test_a_projector_waits_for_a_chore_while_text_is_served(tmp_path):
+    async with scheduling(FakeMachine(ROOM_FOR_ONE + 1), tmp_path) as scheduler:
         await use(scheduler, demand("a"))
+        chore = await Chore(scheduler, 2).started()
+        client = Client(scheduler, demand("a", images=True))
+        await use(scheduler, demand("a"))
+        with pytest.raises(RefusalError):
+            await use(scheduler, demand("huge"))
+        assert not client.task.done()
+        await chore.finish()
+        assert (await client.finish()).has_projector
+
+
+@run
+async def test_the_wait_for_a_chore_is_bounded(tmp_path):
+    async with scheduling(FakeMachine(ROOM_FOR_ONE), tmp_path, load_timeout=0.3) as scheduler:
+        chore = await Chore(scheduler, 3).started()
+        with pytest.raises(BusyError, match="conversion or quantization"):
+            await use(scheduler, demand("a"))
+        assert scheduler.queued == 0
+        await chore.finish()
+
+
+@run
+async def test_a_chore_evicts_no_model_that_it_fits_beside(tmp_path):
+    async with scheduling(FakeMachine(ROOM_FOR_ONE + 1), tmp_path) as scheduler:
+        await use(scheduler, demand("small"))
+        await use(scheduler, demand("a"))
+        await Chore(scheduler, 4).finish()
+        assert names(scheduler) == ["small"]
 
 
 @run
@@ -50,10 +100,10 @@ async def test_chores_that_do_not_fit_together_take_turns_without_holding_up_loa
 
 
 @run
-async def test_a_chore_that_can_never_fit_is_told_so_and_evicts_nothing(tmp_path):
+async def test_a_chore_that_can_never_fit_is_told_so_and_gets_all_there_is(tmp_path):
     async with scheduling(FakeMachine(ROOM_FOR_ONE), tmp_path) as scheduler:
         await use(scheduler, demand("a"))
         await (chore := Chore(scheduler, 7)).finish()
         assert chore.missing > 0
-        assert names(scheduler) == ["a"]
+        assert names(scheduler) == []
         assert "going on past the limit" in scheduler.journal.incidents[-1].text

@@ -36,12 +36,15 @@ class Advisor:
         # Planners block on dry runs. In the loop's own pool they would hold up every prompt.
         self._planners = ThreadPoolExecutor(_PLANNERS, "planner")
 
-    async def advise(self, demand: Demand, caps: Caps, *, from_scratch: bool = False) -> Advice:
+    async def advise(
+        self, demand: Demand, caps: Caps, *, from_scratch: bool = False, after_chores: bool = False
+    ) -> Advice:
         """Where the missing replicas would go, and who would have to leave."""
         sites, failure = {}, None
         for station in await self._stations.current():
             try:
-                room = await self._table.measure(station)
+                now = await self._table.measure(station)
+                room = station.room_after_chores if after_chores else now
                 costs = await station.dry_runs.costs(await station.machine.stage(demand.files))
                 sites[station.name] = Site(room.capped(caps.get(station.name, {})), costs)
             except PannierError as error:

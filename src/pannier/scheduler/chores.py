@@ -30,19 +30,18 @@ class _Chore:
 class Chores:
     def __init__(self, table: Table, loader: Loader, journal: Journal) -> None:
         self._table, self._loader, self._journal = table, loader, journal
-        self._waiting: deque[_Chore] = deque()
+        self._chores: deque[_Chore] = deque()
 
     @contextlib.asynccontextmanager
     async def room_for(self, station: Station, title: str, size: int) -> AsyncIterator[int]:
         """Holds `size` bytes until the block ends, and gives how many of them do not exist."""
         chore = _Chore(station, title, size)
-        self._waiting.append(chore)
+        self._chores.append(chore)
         self._table.notify()
         try:
             yield await chore.admitted
         finally:
-            if chore in self._waiting:
-                self._waiting.remove(chore)
+            self._chores.remove(chore)
             if station.set_aside.pop(chore, 0):
                 self._table.vacated.add(station)
             self._table.notify()
@@ -51,48 +50,57 @@ class Chores:
     def has_next(self) -> bool:
         return self._next() is not None
 
+    @property
+    def are_running(self) -> bool:
+        return any(chore.station.set_aside for chore in self._chores)
+
     async def admit_next(self) -> None:
         """For the task that loads and evicts."""
         chore = self._next()
         assert chore
         try:
-            missing = await self._make_room(chore)
+            await chore.station.measure_host()
+            if self._may_start(chore):
+                await self._admit(chore)
         except Exception as error:
             if chore.is_waiting():
                 chore.admitted.set_exception(error)
-        else:
-            if chore.is_waiting():
-                chore.admitted.set_result(missing)
 
     def close(self) -> None:
-        for chore in filter(_Chore.is_waiting, self._waiting):
+        for chore in filter(_Chore.is_waiting, self._chores):
             chore.admitted.set_exception(BusyError("the server is shutting down; try again later"))
 
     def _next(self) -> _Chore | None:
+        return next(filter(self._may_start, self._chores), None)
+
+    def _may_start(self, chore: _Chore) -> bool:
         """Beside a running chore, one goes ahead only if that costs no model its place."""
-        for chore in filter(_Chore.is_waiting, self._waiting):
-            if not chore.station.set_aside or self._free(chore.station) >= chore.size:
-                return chore
-        return None
+        station = chore.station
+        return chore.is_waiting() and (not station.set_aside or self._free(station) >= chore.size)
 
     def _free(self, station: Station, leaving: list[Resident] | None = None) -> int:
         staying = [r.charge for r in self._table.at(station) if r not in (leaving or ())]
         return station.room.less(staying).host
 
-    async def _make_room(self, chore: _Chore) -> int:
-        station = chore.station
-        await station.measure_host()
-        residents = sorted(self._table.at(station), key=lambda r: (r.leases > 0, r.last_used))
-        missing = max(0, chore.size - self._free(station, residents))
-        victims: list[Resident] = []
-        while not missing and self._free(station, victims) < chore.size:
-            victims.append(residents.pop(0))
+    def _victims(self, chore: _Chore) -> list[Resident]:
+        """Everyone, less those that it fits beside: the busy and the recently used stay first."""
+        victims = self._table.at(chore.station)
+        for resident in sorted(victims, key=lambda r: (r.leases > 0, r.last_used), reverse=True):
+            others = [victim for victim in victims if victim is not resident]
+            if self._free(chore.station, others) >= chore.size:
+                victims = others
+        return victims
+
+    async def _admit(self, chore: _Chore) -> None:
+        station, victims = chore.station, self._victims(chore)
+        missing = max(0, chore.size - self._free(station, victims))
         if await self._loader.evict(victims, chore.title, chore.is_waiting) and chore.is_waiting():
             station.set_aside[chore] = chore.size
             await self._loader.share_caches(station)
             if missing:
                 self._journal.record("warning", "", shortage(chore.title, chore.size, missing))
-        return missing
+            if chore.is_waiting():
+                chore.admitted.set_result(missing)
 
 
 def shortage(title: str, size: int, missing: int) -> str:

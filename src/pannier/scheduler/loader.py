@@ -26,6 +26,16 @@ _RETRY_SHARE = 0.85
 IsWanted = Callable[[], bool]
 
 
+class ChoreInTheWayError(BusyError):
+    """The load fits once a chore has ended. Its text is for a request whose wait runs out."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(
+            f"{name} needs the memory of a conversion or quantization, which was still running "
+            "after OLLAMA_LOAD_TIMEOUT; try again, or raise that"
+        )
+
+
 class _OverPlannedError(Exception):
     def __init__(self, placed: Placed, error: PannierError) -> None:
         self.placed, self.error = placed, error
@@ -112,6 +122,10 @@ class Loader:
     async def _attempt(self, demand: Demand, caps: Caps, is_wanted: IsWanted) -> None:
         while True:
             found = await self._advisor.advise(demand, caps)
+            if found.is_refused and any(self._stations.named(s).set_aside for s in found.sites):
+                found = await self._advisor.advise(demand, caps, after_chores=True)
+                if not found.is_refused:
+                    raise ChoreInTheWayError(demand.name)
             if found.is_refused:
                 error = await self._advisor.refusal(found)
                 self._journal.record("refusal", demand.name, str(error))

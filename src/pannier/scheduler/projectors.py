@@ -7,7 +7,7 @@ from pannier.core.sizes import format_size
 from pannier.memory import reports
 from pannier.memory.placement import place_projector
 from pannier.scheduler.journal import Journal
-from pannier.scheduler.loader import IsWanted, Loader
+from pannier.scheduler.loader import ChoreInTheWayError, IsWanted, Loader
 from pannier.scheduler.resident import Resident
 from pannier.scheduler.table import Table
 
@@ -32,6 +32,9 @@ async def load_projector(
             break
         victims.append(others.pop(0))
     if not left.holds(charge) and demand.wish.options.placement != "force":
+        later = station.room_after_chores.less(r.charge for r in staying if r not in victims)
+        if later.holds(charge):
+            raise ChoreInTheWayError(demand.name)
         error = _refusal(resident, charge[HOST], max(0, left.host))
         journal.record("refusal", demand.name, str(error))
         raise error

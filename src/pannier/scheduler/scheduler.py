@@ -15,7 +15,7 @@ from pannier.scheduler import routing
 from pannier.scheduler.advisor import Advisor
 from pannier.scheduler.chores import Chores
 from pannier.scheduler.journal import Journal
-from pannier.scheduler.loader import Loader
+from pannier.scheduler.loader import ChoreInTheWayError, Loader
 from pannier.scheduler.machines import Fleet
 from pannier.scheduler.patrol import patrol
 from pannier.scheduler.projectors import load_projector
@@ -39,9 +39,16 @@ class _Waiter:
     granted: "asyncio.Future[Resident] | None"
     turns: int = 0
     is_unload_asked: bool = False
+    # While it waits for chores to end: the timer that bounds the wait.
+    parked: asyncio.TimerHandle | None = None
 
     def is_waiting(self) -> bool:
         return not (self.granted.done() if self.granted else self.is_unload_asked)
+
+    def unpark(self) -> None:
+        if self.parked:
+            self.parked.cancel()
+        self.parked = None
 
 
 class Scheduler:
@@ -154,6 +161,7 @@ class Scheduler:
         return waiter
 
     def _leave(self, waiter: _Waiter) -> None:
+        waiter.unpark()
         if waiter in self._queue:
             self._queue.remove(waiter)
             self.table.notify()
@@ -163,22 +171,44 @@ class Scheduler:
             waiter.granted.set_exception(error)
         self._leave(waiter)
 
+    def _park(self, waiter: _Waiter, error: ChoreInTheWayError) -> None:
+        """Let others go first until the chores have ended."""
+        if not (waiter.granted and waiter.is_waiting()):
+            self._leave(waiter)
+            return
+        text = "waits for the memory of a conversion or quantization"
+        self.journal.record("warning", waiter.demand.name, text)
+        waiter.turns -= 1
+        waiter.parked = asyncio.get_running_loop().call_later(
+            min(self._settings.load_timeout, 1e9), self._fail, waiter, error
+        )
+
+    def _is_chore_next(self) -> bool:
+        """A run of chores must not starve the loads that wait for them."""
+        return self.chores.has_next and not any(waiter.parked for waiter in self._queue)
+
+    def _next_waiter(self) -> _Waiter | None:
+        return next((w for w in self._queue if not (w.parked and self.chores.are_running)), None)
+
     async def _serve(self) -> None:
         while True:
             await self.table.until(
-                lambda: self.chores.has_next or bool(self._queue or self.table.vacated)
+                lambda: self._is_chore_next() or bool(self._next_waiter() or self.table.vacated)
             )
-            if self.chores.has_next:
+            if self._is_chore_next():
                 await self.chores.admit_next()
-            elif self._queue:
-                await self._take_turn(self._queue[0])
+            elif waiter := self._next_waiter():
+                await self._take_turn(waiter)
             else:
                 # The memory of a worker that left goes back to its neighbours' caches.
                 await self._loader.share_caches(self.table.vacated.pop())
 
     async def _take_turn(self, waiter: _Waiter) -> None:
+        waiter.unpark()
         try:
             await self._prepare(waiter)
+        except ChoreInTheWayError as error:
+            self._park(waiter, error)
         except PannierError as error:
             self._fail(waiter, error)
         except Exception as error:

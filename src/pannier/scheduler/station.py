@@ -54,6 +54,10 @@ class Station:
         """As last measured, with no model loaded."""
         return replace(self._room, host=max(0, self._room.host - sum(self.set_aside.values())))
 
+    @property
+    def room_after_chores(self) -> Room:
+        return self._room
+
     async def open(self) -> None:
         async with self._opening:
             if not self.engine:
