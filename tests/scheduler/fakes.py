@@ -95,6 +95,7 @@ class FakeWorker:
                 return self._allocate({}, m.Ack())
             case m.SetThreads(threads):
                 self.threads = threads
+                return m.Ack()
         return None
 
     def _allocate(self, sizes, answer):

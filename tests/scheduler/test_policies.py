@@ -8,7 +8,7 @@ import pytest
 from pannier.core import messages as m
 from pannier.core.errors import AllocationError, BusyError, RefusalError
 from pannier.core.sizes import GIB
-from pannier.scheduler import link, patrol, station
+from pannier.scheduler import cores, link, patrol, station
 from pannier.scheduler.routing import Candidate, RecentPrompts, choose, prefix_keys
 from tests.scheduler.fakes import Client, FakeMachine, demand, scheduling, use
 from tests.support.processes import wait_until
@@ -209,6 +209,30 @@ async def test_models_that_answer_at_once_share_the_cores(tmp_path):
         await clients[1].finish()
         assert machine.loaded[0].threads == 8
         await clients[0].finish()
+
+
+@pytest.mark.parametrize("ending", ["its step ends", "it dies", "the wait runs out"])
+@run
+async def test_a_model_that_joins_in_waits_for_its_cores(tmp_path, monkeypatch, ending):
+    monkeypatch.setattr(cores, "HANDOVER_SECONDS", 2 if ending == "the wait runs out" else 60)
+    machine = FakeMachine(60)
+    async with scheduling(machine, tmp_path) as scheduler:
+        second = (await use(scheduler, demand("b"))).link.process
+        first = await Client(scheduler, demand("a")).started()
+        stepping, unread = first.resident.link.process, []
+        send, stepping.send = stepping.send, unread.append
+        joining = Client(scheduler, demand("b"))
+        await settle()
+        assert not joining.running.is_set()
+        if ending == "it dies":
+            stepping.kill()
+        elif ending == "its step ends":
+            for data in unread:
+                send(data)
+        await joining.started()
+        await first.finish()
+        assert second.threads == 8
+        await joining.finish()
 
 
 @run

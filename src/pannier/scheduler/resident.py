@@ -51,6 +51,8 @@ class Resident:
     has_projector: bool = False
     # A `num_thread` that a request set, in place of its share of the cores.
     own_threads: int | None = None
+    # It was told to use fewer threads, and may still be in a step that uses more.
+    owes_cores: bool = False
     # Host memory it was seen to hold beyond its plan.
     excess: int = 0
     is_ready: bool = False

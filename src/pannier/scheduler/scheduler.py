@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from pannier.core.errors import BusyError, PannierError
 from pannier.core.files import ModelFiles
 from pannier.core.settings import Settings
-from pannier.scheduler import routing
+from pannier.scheduler import cores, routing
 from pannier.scheduler.advisor import Advisor
 from pannier.scheduler.chores import Chores
 from pannier.scheduler.journal import Journal
@@ -93,6 +93,8 @@ class Scheduler:
         """A worker that stays loaded until the block ends. `prompt` chooses among replicas."""
         resident = await self._acquire(demand, prompt)
         try:
+            neighbours = [r for r in self.table.at(resident.station) if r is not resident]
+            await cores.until_handed_over(neighbours)
             yield resident
         finally:
             self.table.release(resident)

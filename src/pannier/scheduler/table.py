@@ -6,10 +6,10 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable
 
-from pannier.core.messages import SetThreads
-from pannier.core.plan import HOST, IncidentKind
+from pannier.core.plan import IncidentKind
 from pannier.core.sizes import format_size
 from pannier.memory.room import Room
+from pannier.scheduler import cores
 from pannier.scheduler.journal import Journal
 from pannier.scheduler.resident import Demand, Resident
 from pannier.scheduler.station import Station
@@ -45,14 +45,15 @@ class Table:
         if demand.keep_alive is not None:
             for replica in self._replicas(resident):
                 replica.keep_alive = demand.keep_alive
-        self._share_cores(resident, demand.wish.options.num_thread)
+        resident.own_threads = demand.wish.options.num_thread or resident.own_threads
+        cores.share(resident.station.threads, self.at(resident.station))
         self.set_expiry(resident)
 
     def release(self, resident: Resident) -> None:
         resident.leases -= 1
         resident.served += 1
         resident.last_used = time.time()
-        self._share_cores(resident, None)
+        cores.share(resident.station.threads, self.at(resident.station))
         self.set_expiry(resident)
         self.notify()
 
@@ -108,15 +109,3 @@ class Table:
         if not resident.link.was_dismissed:
             self._journal.record("death", resident.demand.name, str(resident.link.ended.result()))
         self.notify()
-
-    def _share_cores(self, changed: Resident, asked: int | None) -> None:
-        """Threads spin while they wait for each other, so more of them than cores is ruinous."""
-        if asked:
-            changed.own_threads = asked
-        busy = [r for r in self.at(changed.station) if r.leases]
-        on_cpu = sum(bool(r.fit.uses[HOST].layers or r.fit.split.host_experts) for r in busy)
-        for resident in busy:
-            threads = resident.own_threads or max(1, changed.station.threads // max(1, on_cpu))
-            if threads != resident.threads:
-                resident.threads = threads
-                resident.link.tell(SetThreads(threads))
