@@ -33,6 +33,8 @@ def test_a_blob_that_we_did_not_orphan_is_never_deleted(shelf):
     shelf.make("a")
     shelf.blob(b"theirs").write_bytes(b"theirs")
     os.utime(shelf.blob(b"theirs"), (0, 0))
+    assert shelf.has_blob(digest(b"theirs"))
+    let_time_pass(shelf)
     shelf.delete("a")
     assert shelf.blobs() == {shelf.blob(b"theirs").name}
 
@@ -50,6 +52,29 @@ def test_an_upload_that_no_model_uses_goes_after_a_while(shelf):
     shelf.copy("a", "b")
     assert not shelf.has_blob(digest(b"unused"))
     assert shelf.health(True) == []
+
+
+@pytest.mark.parametrize("way", ["asked for", "sent again"])
+def test_an_old_upload_that_a_client_counts_on_gets_another_while(shelf, way):
+    shelf.make("a")
+    shelf.upload({"old": b"old"})
+    let_time_pass(shelf)
+    if way == "asked for":
+        assert shelf.has_blob(digest(b"old"))
+    else:
+        assert shelf.put_blob(digest(b"old"), chunks(b"old")) is False
+    shelf.copy("a", "b")
+    assert shelf.blob(b"old").exists()
+    let_time_pass(shelf)
+    shelf.copy("a", "c")
+    assert not shelf.blob(b"old").exists()
+
+
+def test_a_slow_upload_does_not_cost_the_files_sent_before_it(shelf):
+    shelf.upload({"first": b"first"})
+    let_time_pass(shelf)
+    shelf.upload({"slow": b"slow"})
+    assert shelf.blob(b"first").exists()
 
 
 @pytest.mark.parametrize("noprune", [False, True])

@@ -78,8 +78,8 @@ class Library:
         with self._explained():
             await in_thread(self._store.remove, parse_name(name))
 
-    def has_blob(self, digest: str) -> bool:
-        return self._store.blobs.size(digest) is not None
+    async def has_blob(self, digest: str) -> bool:
+        return await in_thread(self._store.promise, digest)
 
     async def put_blob(self, digest: str, chunks: AsyncIterator[bytes]) -> bool:
         with self._explained():

@@ -60,7 +60,9 @@ class Store:
             self._held -= Counter(digests)
             freed = self._spared - self._held.keys()
             self._spared -= freed
-            self._collect(orphaned | freed)
+            # Not after a mere upload, which may have outlasted the grace of those before it.
+            if orphaned or freed:
+                self._collect(orphaned | freed)
 
     def commit(self, name: ModelName, raw: bytes) -> None:
         """Point a name at a manifest whose blobs are all in place."""
@@ -90,6 +92,14 @@ class Store:
             self._note(digest).touch()
             # A note's date is when it falls due.
             os.utime(self._note(digest), (time.time() + keep_seconds,) * 2)
+
+    def promise(self, digest: str) -> bool:
+        """Whether a blob is here. The client may count on that, so an orphan's grace restarts."""
+        with self._lock:
+            with contextlib.suppress(OSError):
+                if self._note(digest).stat().st_mtime < time.time() + ORPHAN_GRACE_SECONDS:
+                    self.note_orphan(digest)
+            return self.blobs.size(digest) is not None
 
     def is_orphan(self, digest: str) -> bool:
         return self._note(digest).exists()

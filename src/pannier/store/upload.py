@@ -18,6 +18,7 @@ async def receive_blob(store: Store, digest: str, chunks: AsyncIterator[bytes]) 
             # Clients send the whole body before they read the reply.
             async for _ in chunks:
                 pass
+            await in_thread(store.promise, digest)
             return False
         path, hasher = await change.folder() / "upload", hashlib.sha256()
         with await in_thread(path.open, "wb") as file:

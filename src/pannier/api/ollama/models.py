@@ -102,7 +102,7 @@ async def delete(call: Call) -> Reply:
 
 async def has_blob(call: Call) -> Reply:
     digest = call.request.path_params["digest"]
-    if not call.service.library.has_blob(digest):
+    if not await call.service.library.has_blob(digest):
         raise NotFoundError(f"blob {digest!r} not found")
     return Response()
 
