@@ -28,6 +28,8 @@ WEATHER = Tool(
         },
     },
 )
+# Ollama's qwen3-coder writes these two in either order, at random. Ours keeps the schema's.
+NESTED_KEYS = ('<properties>{"z":{"type":"boolean"}}</properties>', '<required>["z"]</required>')
 CALLS = (
     ToolCall("get_weather", {"city": "Győr", "days": [1, 2], "at": {"z": True}}, "one"),
     ToolCall("get_weather", {"unit": "c", "city": "Oslo"}, "two"),
@@ -107,6 +109,7 @@ def assert_same_prompts(ollama, source, theirs):
             expected = rendered(ollama, messages, tools, think)
             # Ollama's qwen3-vl-thinking forgets to close a thought that has no content after it.
             expected = expected.replace("T<tool_call>", "T\n</think>\n\n<tool_call>")
+            expected = expected.replace("\n".join(reversed(NESTED_KEYS)), "\n".join(NESTED_KEYS))
             assert chat_format(source).render(messages, tools, think) == expected
 
 
