@@ -187,6 +187,7 @@ def test_damaged_calls_read_the_same_however_they_are_cut(name, call, data):
         assert content == text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("special", [False, True], ids=["spelled", "special"])
 @pytest.mark.parametrize("name", SOURCES)
 def test_forced_calls_are_valid(name, special):

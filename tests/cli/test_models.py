@@ -28,6 +28,7 @@ def test_copy_and_remove_go_on_past_a_missing_name(pannier):
     assert "not found" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_shown_modelfile_creates_the_same_model(pannier, tmp_path):
     system = 'Say "[red]hi[/red]"\n  twice'
     (tmp_path / "Modelfile").write_text(
@@ -40,6 +41,7 @@ def test_a_shown_modelfile_creates_the_same_model(pannier, tmp_path):
     pannier("rm", "first", "second")
 
 
+@pytest.mark.slow
 def test_create_uploads_the_weights_in_this_folder(alone, server, tmp_path, monkeypatch):
     modelfile = server.post("/api/show", model="minilm").json()["modelfile"]
     (tmp_path / "mine.gguf").symlink_to(re.search("^FROM (.*)", modelfile, re.MULTILINE)[1])

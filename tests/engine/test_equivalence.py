@@ -17,7 +17,7 @@ STORY = (
 )
 
 
-@pytest.fixture(scope="module", params=[*TINY, "smol"])
+@pytest.fixture(scope="module", params=[*TINY, pytest.param("smol", marks=pytest.mark.slow)])
 def kind(request):
     return request.param
 
@@ -93,6 +93,7 @@ def test_conversations_that_take_turns_resume_from_host_memory(tiny, model_path,
                 history += reply_of(job) + prompt(rig, turn, 5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("saved_bytes", [0, 300_000, 64 << 20])
 @pytest.mark.parametrize("tiny", TINY)
 def test_random_traffic(tiny, saved_bytes, model_path, make_rig):

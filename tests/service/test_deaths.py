@@ -36,6 +36,7 @@ def test_a_worker_killed_mid_stream_is_named_and_replaced(tiny_store, tmp_path):
         wait_until(lambda: all(map(is_gone, workers)), "the workers follow their server", 10)
 
 
+@pytest.mark.slow
 def test_a_request_still_waiting_for_a_slot_survives_its_worker(tiny_store, tmp_path):
     def queued():
         return server.http.get("/ui/state").json()["queued"]
@@ -65,6 +66,7 @@ def failure(server, route, model, **body):
     return response.status_code, response.json()["error"]
 
 
+@pytest.mark.slow
 def test_a_request_waiting_for_a_model_that_is_deleted_is_told_so(own_store, tmp_path):
     with (
         pannier_server(own_store, tmp_path, OLLAMA_MAX_LOADED_MODELS=1) as server,

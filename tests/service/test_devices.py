@@ -72,6 +72,7 @@ def test_a_spill_is_reported_or_refused_on_request(tiny_store, tmp_path, nodes):
         assert 10 * MIB < row["size_vram"] <= 12 * MIB
 
 
+@pytest.mark.slow
 def test_replicas_take_a_device_each_and_requests_follow_their_prefix(tiny_store, tmp_path, nodes):
     options = SMALL | {"replicas": 2, "num_ctx": 1024}
     with with_devices(tiny_store, tmp_path, nodes, [80, 40]) as server:
@@ -85,6 +86,7 @@ def test_replicas_take_a_device_each_and_requests_follow_their_prefix(tiny_store
             assert server.generate("a", prompt + "?", options)["prompt_cached_count"] >= 300
 
 
+@pytest.mark.slow
 def test_a_lost_node_fails_its_requests_and_the_server_lives_on(tiny_store, tmp_path):
     body = {"model": "a", "prompt": "hi", "options": SMALL | {"num_predict": 5000}}
     with (

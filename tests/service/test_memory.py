@@ -47,7 +47,13 @@ def limit_leaving(store, home, model, share):
 
 
 @pytest.mark.parametrize(
-    "options", [{"num_ctx": 512}, {"num_ctx": 2048, "kv_cache_type": "q8_0", "num_parallel": 4}]
+    "options",
+    [
+        {"num_ctx": 512},
+        pytest.param(
+            {"num_ctx": 2048, "kv_cache_type": "q8_0", "num_parallel": 4}, marks=pytest.mark.slow
+        ),
+    ],
 )
 def test_the_plan_ps_and_the_measured_peak_agree(server, options):
     server.post("/api/generate", model="smol", keep_alive=0)
@@ -62,6 +68,7 @@ def test_the_plan_ps_and_the_measured_peak_agree(server, options):
     server.post("/api/generate", model="smol", keep_alive=0)
 
 
+@pytest.mark.slow
 def test_under_a_limit_a_load_is_refused_beforehand_or_stays_within_it(tiny_store, tmp_path):
     limit = limit_leaving(tiny_store, tmp_path, "a", 1.15)
     with pannier_server(tiny_store, tmp_path, PANNIER_MEMORY_LIMIT=limit) as server:
